@@ -1,0 +1,60 @@
+"""Acts once a module has been imported, without importing it first."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class _Finder:
+    """Finds nothing itself: it adds a callback to the loader that the other finders choose."""
+
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+        self.name, self.callback = name, callback
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self.name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None or spec.loader is None:
+            return None
+        loader, execute = spec.loader, spec.loader.exec_module
+
+        def execute_and_call(module: ModuleType) -> None:
+            vars(loader).pop("exec_module", None)
+            try:
+                execute(module)
+            except BaseException as error:
+                drop_own_frame(error)
+                raise
+            if self.cancel():
+                self.callback()
+
+        vars(loader)["exec_module"] = execute_and_call
+        return spec
+
+    def cancel(self) -> bool:
+        """Returns whether the callback was still due."""
+        waiting = self in sys.meta_path
+        # A new list, because another thread may be walking the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        return waiting
+
+
+def after_import(name: str, callback: Callable[[], object]) -> Callable[[], object]:
+    """Calls back when `name` has been imported, at once if it already is. Returns a function that cancels."""
+    finder = _Finder(name, callback)
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path = [finder, *sys.meta_path]
+    return finder.cancel
+
+
+def drop_own_frame(error: BaseException) -> None:
+    """Takes the catching frame out of the traceback. From Python 3.11 on, a bare `raise` does not put it back."""
+    if error.__traceback__:
+        error.__traceback__ = error.__traceback__.tb_next
