@@ -1,0 +1,1 @@
+"""From a recording to a diagnosis. Nothing here imports torch."""

@@ -1,0 +1,16 @@
+"""How gpuwatch speaks up when something is wrong."""
+
+import contextlib
+import sys
+
+
+class GpuwatchError(Exception):
+    """Bad input: a folder, a recording or an option. The message is one line that names the cause."""
+
+
+def say(message: str) -> None:
+    """Prints a line to stderr. Not a Python warning, which the script's filters could turn into an exception."""
+    printable = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message)
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # the script may have closed stderr
+        sys.stderr.write(f"gpuwatch: {printable}\n")
+        sys.stderr.flush()
