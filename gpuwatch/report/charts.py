@@ -1,0 +1,89 @@
+"""The data that the page's scripts draw: the timeline's lanes and the flame graphs."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpuwatch.analysis.model import BUSY, Diagnosis, FlameNode, Group
+from gpuwatch.report import wording
+from gpuwatch.report.palette import HATCH_INK, look_of
+from gpuwatch.report.text import one_line
+
+MAX_FRAMES = 1500  # in one flame graph; bounds the page's size
+
+
+class Frame(NamedTuple):
+    """A box of a flame graph. `start` and `width` are shares of the root."""
+
+    depth: int
+    start: float
+    width: float
+    label: str
+    time: str
+    cause: str
+    user: bool
+
+
+def timeline_data(diagnosis: Diagnosis) -> dict[str, Any] | None:
+    """None where there is nothing to draw."""
+    tracks = [_track(group) for group in diagnosis.groups]
+    series = ("utilization", "memory", "calls", "idle")
+    if not diagnosis.timeline.times or not any(track[name] for track in tracks for name in series):
+        return None
+    causes = [BUSY] if any(track["utilization"] for track in tracks) else []
+    for track in tracks:
+        causes += [*track["idle"], *(cause for _, _, cause in track["stalls"])]
+    return {
+        "times": _rounded(diagnosis.timeline.times, 4),
+        "seconds": max(diagnosis.seconds, diagnosis.timeline.times[-1]),
+        "phases": diagnosis.timeline.phases,
+        "tracks": tracks,
+        "virtual": diagnosis.virtual,
+        "looks": {cause: look_of(cause)._asdict() for cause in causes},
+        "busyColour": look_of(BUSY).colour,
+        "hatchInk": HATCH_INK,
+    }
+
+
+def _track(group: Group) -> dict[str, Any]:
+    track = group.track
+    return {
+        "title": one_line(group.title),
+        "utilization": _rounded(track.utilization, 1),
+        "low": _rounded(track.utilization_low, 1),
+        "memory": _rounded(track.memory, 2),
+        "calls": track.module_calls,
+        "idle": {cause: _rounded(shares, 3) for cause, shares in track.idle.items() if any(shares)},
+        "stalls": track.stalls,
+    }
+
+
+def _rounded(values: Sequence[float | None] | None, digits: int) -> list[float | None] | None:
+    """None for a series with no reading at all, so that it gets no lane."""
+    rounded = [None if value is None else round(value, digits) for value in values or []]
+    return rounded if any(value is not None for value in rounded) else None
+
+
+def flame_data(root: FlameNode) -> dict[str, Any]:
+    frames = _widest_frames(root)
+    return {"frames": frames, "colours": {frame.cause: look_of(frame.cause).colour for frame in frames}}
+
+
+def _widest_frames(root: FlameNode) -> list[Frame]:
+    """Widest first, so that a cut at any point leaves every frame its parent."""
+    total = root.seconds or 1
+    order = itertools.count()
+    waiting = [(-root.seconds, next(order), 0, 0.0, root)]
+    frames: list[Frame] = []
+    while waiting and len(frames) < MAX_FRAMES:
+        *_, depth, start, node = heapq.heappop(waiting)
+        left, width = round(start / total, 6), round(node.seconds / total, 6)
+        time = wording.duration(node.seconds)
+        frames.append(Frame(depth, left, width, one_line(node.label), time, node.cause, node.user))
+        for child in sorted(node.children, key=lambda child: -child.seconds):
+            heapq.heappush(waiting, (-child.seconds, next(order), depth + 1, start, child))
+            start += child.seconds
+    return frames

@@ -1,0 +1,130 @@
+"""The HTML report, the HTML comparison and the fragment for notebooks."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import textwrap
+from collections import Counter
+from datetime import datetime
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import msgspec
+from markupsafe import Markup
+
+from gpuwatch.analysis.model import Comparison, Diagnosis, Finding, Host, Location, ModuleRow
+from gpuwatch.report import charts, palette, wording
+from gpuwatch.report.text import code_spans, diff_lines, printable
+
+_ROWS_OPEN_AT_FIRST = 30
+
+
+def render_html(diagnosis: Diagnosis) -> str:
+    timeline = charts.timeline_data(diagnosis)
+    scripts = [_static("copy.js"), _static("modules.js"), _static("flame.js")]
+    if timeline:  # plotly is most of the file's size
+        scripts += [_plotly(), _static("timeline.js")]
+    return _render("report.html", diagnosis=diagnosis, timeline=timeline, scripts=scripts)
+
+
+def render_comparison_html(comparison: Comparison) -> str:
+    return _render("comparison.html", comparison=comparison, scripts=[_static("copy.js")])
+
+
+def render_inline(diagnosis: Diagnosis) -> str:
+    """A fragment with no script, whose styles apply only to itself."""
+    return _render("inline.html", diagnosis=diagnosis)
+
+
+def _render(template: str, **context: Any) -> str:
+    return _environment().get_template(template).render(context)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gpuwatch.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_printable_value,
+    )
+    environment.filters.update(prose=_prose, script_json=_script_json, script_hash=_script_hash)
+    environment.globals.update(
+        wording=wording,
+        palette=palette,
+        static=_static,
+        flame_data=charts.flame_data,
+        diff_lines=diff_lines,
+        excerpt=_excerpt,
+        anchors=_anchors,
+        open_depth=_open_depth,
+        alike_hosts=_alike_hosts,
+        local_time=_local_time,
+    )
+    return environment
+
+
+def _static(name: str) -> Markup:
+    return Markup((files("gpuwatch.report") / "static" / name).read_text(encoding="utf-8"))
+
+
+def _plotly() -> Markup:
+    return Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
+
+
+def _printable_value(value: object) -> object:
+    return value if isinstance(value, Markup) else printable(str(value))
+
+
+def _prose(text: str) -> Markup:
+    parts = code_spans(printable(text))
+    return Markup().join(Markup("<code>{}</code>").format(part) if is_code else part for part, is_code in parts)
+
+
+def _script_json(data: object) -> Markup:
+    """JSON that cannot end the script element that holds it. Unlike Jinja's `tojson`, it writes NaN as null."""
+    return Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))
+
+
+def _script_hash(script: str) -> Markup:
+    """Names a script in the Content-Security-Policy, under which no other can run."""
+    return Markup(f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'")
+
+
+def _excerpt(location: Location) -> list[tuple[int, str]]:
+    """Without the indentation that all its lines share, which would fill a phone's screen."""
+    lines = textwrap.dedent("\n".join(text.rstrip().replace("\n", " ") for _, text in location.excerpt)).split("\n")
+    return [(number, line) for (number, _), line in zip(location.excerpt, lines, strict=False)]
+
+
+def _anchors(findings: list[Finding]) -> list[str]:
+    """An element id for each finding: "finding-host-work", then "finding-host-work-2"."""
+    seen: Counter[str] = Counter()
+    anchors = []
+    for finding in findings:
+        seen[finding.id] += 1
+        anchors.append(f"finding-{finding.id}" + (f"-{seen[finding.id]}" if seen[finding.id] > 1 else ""))
+    return anchors
+
+
+def _open_depth(rows: list[ModuleRow]) -> int:
+    """The deepest level of the module tree that shows at first."""
+    if len(rows) <= _ROWS_OPEN_AT_FIRST:
+        return max(row.depth for row in rows)
+    return max(1, sorted(row.depth for row in rows)[_ROWS_OPEN_AT_FIRST] - 1)
+
+
+def _alike_hosts(hosts: list[Host]) -> list[list[Host]]:
+    by_facts: dict[frozenset[tuple[str, str]], list[Host]] = {}
+    for host in hosts:
+        by_facts.setdefault(frozenset(host.facts.items()), []).append(host)
+    return list(by_facts.values())
+
+
+def _local_time(timestamp: float) -> str:
+    return f"{datetime.fromtimestamp(timestamp).astimezone():%Y-%m-%d %H:%M %Z}"

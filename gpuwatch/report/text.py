@@ -1,0 +1,41 @@
+"""Makes the user's text fit to show, whatever it holds."""
+
+from __future__ import annotations
+
+import re
+
+_CODE = re.compile(r"`([^`]+)`")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which could drive a terminal or reorder a line. Keeps newlines and tabs."""
+    if text.isprintable():
+        return text
+    return "".join(
+        letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1]
+        for letter in text.replace("\r\n", "\n")
+    )
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"[\n\t]", " ", printable(text))
+
+
+def split_lines(text: str) -> list[str]:
+    return printable(text).rstrip("\n").split("\n")
+
+
+def code_spans(prose: str) -> list[tuple[str, bool]]:
+    """Splits prose at its backticks into (text, is_code)."""
+    return [(part, index % 2 == 1) for index, part in enumerate(_CODE.split(prose)) if part]
+
+
+def diff_lines(diff: str) -> list[tuple[str, str]]:
+    """Each line of a unified diff as (text, role). The role is "header", "added", "removed" or "context"."""
+    return [(line, _diff_role(line)) for line in split_lines(diff)]
+
+
+def _diff_role(line: str) -> str:
+    if line.startswith(("--- ", "+++ ", "@@")):
+        return "header"
+    return {"+": "added", "-": "removed"}.get(line[:1], "context")

@@ -1,0 +1,142 @@
+"""Numbers and phrases that read the same in every format."""
+
+from __future__ import annotations
+
+from gpuwatch.analysis.model import Comparison, Crash, Diagnosis, Finding, Gpu, Pace, RankRow
+
+NOT_MEASURED = "not measured"
+DRY_RUN = "Dry run: the GPUs were virtual."
+HOST_TIME_CAVEAT = "This is the training thread's time. It says nothing about a GPU."
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return NOT_MEASURED
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def duration(seconds: float) -> str:
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{seconds / 60:.3g} min"
+
+
+def size(byte_count: int | None) -> str:
+    if byte_count is None:
+        return NOT_MEASURED
+    if byte_count >= 2**30:
+        return f"{byte_count / 2**30:,.1f} GiB"
+    return f"{byte_count / 2**20:,.0f} MiB" if byte_count >= 2**20 else f"{byte_count / 2**10:,.0f} KiB"
+
+
+def count(number: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("s", "ch")) else "s")
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def memory_use(gpu: Gpu, virtual: bool) -> str:
+    """The peak and the capacity, as far as they are known."""
+    if gpu.memory_peak is None:
+        return NOT_MEASURED if gpu.memory_total is None else f"{size(gpu.memory_total)} in all"
+    peak = f"at least {size(gpu.memory_peak)}" if virtual else size(gpu.memory_peak)
+    return peak if gpu.memory_total is None else f"{peak} of {size(gpu.memory_total)}"
+
+
+def cuda_index(gpu: Gpu) -> str:
+    return "none" if gpu.label.startswith("card:") else gpu.label
+
+
+def card_index(gpu: Gpu) -> str:
+    return "unknown" if gpu.card_index is None else str(gpu.card_index)
+
+
+def outcome(diagnosis: Diagnosis) -> str:
+    verb = {"finished": "finished in", "running": "still running after"}.get(
+        diagnosis.outcome, f"{diagnosis.outcome} after"
+    )
+    exit_code = f" (exit code {diagnosis.exit_code})" if diagnosis.exit_code else ""
+    return f"{verb} {duration(diagnosis.seconds)}{exit_code}"
+
+
+def step_time(pace: Pace | None) -> str:
+    if pace is None:
+        return NOT_MEASURED
+    noise = "" if pace.step_seconds_error is None else f" (+/- {duration(pace.step_seconds_error)})"
+    return f"{duration(pace.step_seconds)}{noise} per {pace.unit}"
+
+
+def throughput(pace: Pace) -> str:
+    rows = f", {pace.rows_per_step / pace.step_seconds:,.0f} rows/s" if pace.rows_per_step and pace.step_seconds else ""
+    return f"{step_time(pace)} over {count(pace.steps, 'steady step')}{rows}"
+
+
+def notes(diagnosis: Diagnosis) -> list[str]:
+    """What qualifies the answer. A dry run always says so, and only once."""
+    said = any("virtual" in text.lower() for text in (diagnosis.headline, *diagnosis.notes))
+    dry_run = [DRY_RUN] if diagnosis.virtual and not said else []
+    ignored = [f"Ignored: {', '.join(f'`{name}`' for name in diagnosis.ignored)}."] if diagnosis.ignored else []
+    return dry_run + diagnosis.notes + ignored
+
+
+def crash_title(crash: Crash) -> str:
+    return f"{'The script' if crash.rank is None else f'Rank {crash.rank}'} crashed with {crash.kind}"
+
+
+def speedup(factor: float) -> str:
+    return f"{factor:.2f}x" if factor < 2 else f"{factor:.1f}x"
+
+
+def gain(finding: Finding) -> str:
+    """What the finding costs and what its fix should bring; empty where neither is known."""
+    sentences = []
+    if finding.share is not None:
+        whose = "this GPU's" if len(finding.devices) == 1 else "these GPUs'"
+        sentences.append(f"Costs {percent(finding.share)} of {whose} time.")
+    if finding.speedup is not None:
+        sentences.append(f"Estimate: once fixed, steps should run about {speedup(finding.speedup)} as fast.")
+    return " ".join(sentences)
+
+
+def consequences(finding: Finding) -> list[str]:
+    labels = {"explains the crash": finding.explains_crash, "corrupts training": finding.corrupts_training}
+    return [label for label, applies in labels.items() if applies]
+
+
+def ranks_worth_showing(diagnosis: Diagnosis) -> list[RankRow]:
+    """For the short formats: nothing if every rank finished with no wait worth a line."""
+    eventful = any(row.state != "finished" or (row.waiting_share or 0) >= 0.05 for row in diagnosis.ranks)
+    return diagnosis.ranks if eventful else []
+
+
+def steps(row: RankRow) -> str:
+    return "unknown" if row.steps is None else f"{row.steps:,}"
+
+
+def comparison_notes(comparison: Comparison) -> list[str]:
+    runs = {"before": comparison.before, "after": comparison.after}
+    dry = [name for name, run in runs.items() if run.virtual]
+    dry_run = [f"Dry run {' and '.join(dry)}: the GPUs were virtual."] if dry else []
+    return dry_run + [f"Not comparable: {reason}" for reason in comparison.not_comparable]
+
+
+def achieved_speedup(comparison: Comparison) -> str:
+    return NOT_MEASURED if comparison.speedup is None else speedup(comparison.speedup)
+
+
+def speedup_interval(comparison: Comparison) -> str:
+    if comparison.speedup_range is None:
+        return ""
+    low, high = comparison.speedup_range
+    return f"95% interval {speedup(low)} to {speedup(high)}"
+
+
+def finding_changes(comparison: Comparison) -> dict[str, list[Finding]]:
+    changes = {"Fixed": comparison.fixed, "New": comparison.new, "Still there": comparison.remaining}
+    return {label: findings for label, findings in changes.items() if findings}
+
+
+def largest_first(shares: dict[str, float]) -> list[tuple[str, float]]:
+    return sorted(((name, share) for name, share in shares.items() if share > 0), key=lambda entry: -entry[1])
