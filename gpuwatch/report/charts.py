@@ -12,7 +12,7 @@ from gpuwatch.report import wording
 from gpuwatch.report.palette import HATCH_INK, look_of
 from gpuwatch.report.text import one_line
 
-MAX_FRAMES = 1500  # in one flame graph; bounds the page's size
+MAX_FRAMES = 1000  # in one flame graph; bounds the page's size
 
 
 class Frame(NamedTuple):
@@ -30,19 +30,18 @@ class Frame(NamedTuple):
 def timeline_data(diagnosis: Diagnosis) -> dict[str, Any] | None:
     """None where there is nothing to draw."""
     tracks = [_track(group) for group in diagnosis.groups]
-    series = ("utilization", "memory", "calls", "idle")
-    if not diagnosis.timeline.times or not any(track[name] for track in tracks for name in series):
+    lanes = {"utilization": ["utilization", "idle"], "memory": ["memory"], "module calls": ["calls"]}
+    measures = [lane for lane, series in lanes.items() if any(track[name] for track in tracks for name in series)]
+    if not diagnosis.timeline.times or not measures:
         return None
-    causes = [BUSY] if any(track["utilization"] for track in tracks) else []
-    for track in tracks:
-        causes += [*track["idle"], *(cause for _, _, cause in track["stalls"])]
     return {
         "times": _rounded(diagnosis.timeline.times, 4),
         "seconds": max(diagnosis.seconds, diagnosis.timeline.times[-1]),
         "phases": diagnosis.timeline.phases,
         "tracks": tracks,
+        "measures": measures,
         "virtual": diagnosis.virtual,
-        "looks": {cause: look_of(cause)._asdict() for cause in causes},
+        "looks": {cause: look_of(cause)._asdict() for track in tracks for cause in track["idle"]},
         "busyColour": look_of(BUSY).colour,
         "hatchInk": HATCH_INK,
     }
@@ -52,6 +51,7 @@ def _track(group: Group) -> dict[str, Any]:
     track = group.track
     return {
         "title": one_line(group.title),
+        "status": one_line(group.typical.status),
         "utilization": _rounded(track.utilization, 1),
         "low": _rounded(track.utilization_low, 1),
         "memory": _rounded(track.memory, 2),
@@ -69,7 +69,7 @@ def _rounded(values: Sequence[float | None] | None, digits: int) -> list[float |
 
 def flame_data(root: FlameNode) -> dict[str, Any]:
     frames = _widest_frames(root)
-    return {"frames": frames, "colours": {frame.cause: look_of(frame.cause).colour for frame in frames}}
+    return {"frames": frames, "backgrounds": {frame.cause: look_of(frame.cause).css for frame in frames}}
 
 
 def _widest_frames(root: FlameNode) -> list[Frame]:

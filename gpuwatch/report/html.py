@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import gzip
 import hashlib
 import textwrap
 from collections import Counter
@@ -15,23 +16,23 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from gpuwatch.analysis.model import Comparison, Diagnosis, Finding, Host, Location, ModuleRow
-from gpuwatch.report import charts, palette, wording
+from gpuwatch.analysis.model import Comparison, Diagnosis, Finding, Host, Location
+from gpuwatch.report import charts, module_tree, palette, wording
 from gpuwatch.report.text import code_spans, diff_lines, printable
-
-_ROWS_OPEN_AT_FIRST = 30
 
 
 def render_html(diagnosis: Diagnosis) -> str:
     timeline = charts.timeline_data(diagnosis)
     scripts = [_static("copy.js"), _static("modules.js"), _static("flame.js")]
-    if timeline:  # plotly is most of the file's size
-        scripts += [_plotly(), _static("timeline.js")]
-    return _render("report.html", diagnosis=diagnosis, timeline=timeline, scripts=scripts)
+    packed_scripts = {}
+    if timeline:
+        scripts.append(_static("timeline.js"))
+        packed_scripts["plotly"] = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    return _render("report.html", diagnosis=diagnosis, timeline=timeline, scripts=scripts, packed=packed_scripts)
 
 
 def render_comparison_html(comparison: Comparison) -> str:
-    return _render("comparison.html", comparison=comparison, scripts=[_static("copy.js")])
+    return _render("comparison.html", comparison=comparison, scripts=[_static("copy.js")], packed={})
 
 
 def render_inline(diagnosis: Diagnosis) -> str:
@@ -53,7 +54,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_printable_value,
     )
-    environment.filters.update(prose=_prose, script_json=_script_json, script_hash=_script_hash)
+    environment.filters.update(prose=_prose, script_json=_script_json, script_hash=_script_hash, pack=_pack)
     environment.globals.update(
         wording=wording,
         palette=palette,
@@ -62,7 +63,7 @@ def _environment() -> jinja2.Environment:
         diff_lines=diff_lines,
         excerpt=_excerpt,
         anchors=_anchors,
-        open_depth=_open_depth,
+        module_tree=module_tree,
         alike_hosts=_alike_hosts,
         local_time=_local_time,
     )
@@ -73,8 +74,9 @@ def _static(name: str) -> Markup:
     return Markup((files("gpuwatch.report") / "static" / name).read_text(encoding="utf-8"))
 
 
-def _plotly() -> Markup:
-    return Markup((files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"))
+def _pack(script: str) -> Markup:
+    """Halves plotly, which is most of the page's size, and lets the page show before the browser parses it."""
+    return Markup(base64.b64encode(gzip.compress(script.encode(), compresslevel=1, mtime=0)).decode())
 
 
 def _printable_value(value: object) -> object:
@@ -110,13 +112,6 @@ def _anchors(findings: list[Finding]) -> list[str]:
         seen[finding.id] += 1
         anchors.append(f"finding-{finding.id}" + (f"-{seen[finding.id]}" if seen[finding.id] > 1 else ""))
     return anchors
-
-
-def _open_depth(rows: list[ModuleRow]) -> int:
-    """The deepest level of the module tree that shows at first."""
-    if len(rows) <= _ROWS_OPEN_AT_FIRST:
-        return max(row.depth for row in rows)
-    return max(1, sorted(row.depth for row in rows)[_ROWS_OPEN_AT_FIRST] - 1)
 
 
 def _alike_hosts(hosts: list[Host]) -> list[list[Host]]:

@@ -14,7 +14,6 @@ from gpuwatch.report.text import diff_lines, split_lines
 _SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "dim"}
 _STATE_STYLES = {"working": "", "idle": "bold red", "hidden": "dim"}
 _DIFF_STYLES = {"header": "dim", "added": "green", "removed": "red", "context": ""}
-_CRASH_LINES = 3  # Python has just printed the whole traceback
 _HOST_ACTIVITIES = 5
 _HOST_LINES = 3
 
@@ -122,7 +121,8 @@ def _crash(out: Printer, crash: Crash) -> None:
     place = f" at {crash.location}" if crash.location else ""
     out.line(out.plain(wording.crash_title(crash) + place, "bold red"))
     lines = split_lines(crash.message) if crash.message else []
-    for line in lines[:_CRASH_LINES] + (["..."] if len(lines) > _CRASH_LINES else []):
+    # Python has just printed all of it. An error re-raised from a replica or a worker has its cause at the end.
+    for line in lines if len(lines) <= 3 else [lines[0], "...", lines[-1]]:
         out.line(out.plain(line), indent=2)
 
 

@@ -86,7 +86,7 @@ def crash_title(crash: Crash) -> str:
 
 
 def speedup(factor: float) -> str:
-    return f"{factor:.2f}x" if factor < 2 else f"{factor:.1f}x"
+    return f"{factor:.2f}x" if abs(factor - 1) < 0.2 else f"{factor:.1f}x"
 
 
 def gain(finding: Finding) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import msgspec
@@ -34,7 +35,8 @@ def render_json(diagnosis: Diagnosis) -> str:
         "hosts": diagnosis.hosts,
         "not_measured": diagnosis.not_measured,
     }
-    return msgspec.json.format(msgspec.json.encode(document), indent=2).decode() + "\n"
+    # Through msgspec, which writes NaN as null, and then to ASCII, which any stream can take and no terminal obeys.
+    return json.dumps(json.loads(msgspec.json.encode(document)), indent=2) + "\n"
 
 
 def _without_excerpt(located: Finding | Crash | RankRow) -> dict[str, Any]:

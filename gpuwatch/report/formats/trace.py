@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Iterator
 from typing import Any
-
-import msgspec
 
 from gpuwatch.analysis.model import Diagnosis, Group, Span
 from gpuwatch.report import wording
@@ -20,7 +20,7 @@ def render_trace(diagnosis: Diagnosis) -> str:
     for pid, group in enumerate(diagnosis.groups, start=_RUN + 1):
         events += _group_events(pid, group, diagnosis)
     about = {"command": diagnosis.command, "headline": diagnosis.headline, "virtual": diagnosis.virtual}
-    return msgspec.json.encode({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}).decode() + "\n"
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}) + "\n"
 
 
 def _run_events(diagnosis: Diagnosis) -> Iterator[Event]:
@@ -49,7 +49,7 @@ def _group_events(pid: int, group: Group, diagnosis: Diagnosis) -> Iterator[Even
     ]
     for name, unit, values in counters:
         for time, value in zip(diagnosis.timeline.times, values or [], strict=False):
-            if value is not None:
+            if value is not None and math.isfinite(value):
                 yield {"ph": "C", "pid": pid, "name": name, "ts": _microseconds(time), "args": {unit: value}}
     if track.stalls:
         yield _name("thread", pid, 1, "longest stalls")

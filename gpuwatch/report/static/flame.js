@@ -21,7 +21,7 @@
       Object.assign(button, { type: "button", textContent: frame.label, title: describe(frame) });
       Object.assign(button.style, { left: `${left * 100}%`, width: `${width * 100}%` });
       button.style.setProperty("--depth", frame.depth);
-      button.style.setProperty("--colour", data.colours[frame.cause]);
+      button.style.setProperty("--look", data.backgrounds[frame.cause]);
       button.classList.toggle("user", frame.user);
       button.onclick = () => zoom(frame).focus({ preventScroll: true });
       button.onmouseenter = button.onfocus = () => (detail.textContent = describe(frame));

@@ -2,8 +2,10 @@
 (() => {
   const data = JSON.parse(document.getElementById("timeline-data").textContent);
   const chart = document.getElementById("timeline-chart");
-  const MARGIN = { l: 52, r: 8, t: 18, b: 40 };
+  const choice = document.getElementById("timeline-measure");
+  const MARGIN = { l: 58, r: 14, t: 26, b: 10, pad: 3 };
   const TITLE_HEIGHT = 30;
+  const PHASE_HEIGHT = data.phases.length ? 14 : 0;
   const crowded = data.tracks.length > 4;
 
   const [unit, unitSeconds] = data.seconds > 7200 ? ["h", 3600] : data.seconds > 600 ? ["min", 60] : ["s", 1];
@@ -16,25 +18,34 @@
   const literal = (text) => text.replace(/[&<>%$]/g, (letter) => `&#${letter.charCodeAt(0)};`);
   const themed = (name) => getComputedStyle(document.body).getPropertyValue(name).trim();
   const peak = (measure) => Math.max(0, ...data.tracks.map((track) => Math.max(...(track[measure] ?? []))));
-  const area = (y, colour, more) => ({
-    x, y, mode: "lines", fill: "tozeroy", fillcolor: `${colour}55`, line: { color: colour, width: 1.2, shape: "hvh" }, ...more,
-  });
+  const curve = (y, line, more) => ({ x, y, mode: "lines", line: { shape: "hvh", ...line }, ...more });
+
+  // Pale, so that idle time is not mistaken for work. Opaque, since NVML counts a wait for peers as utilization.
+  function pale(colour) {
+    const channels = (hex) => hex.match(/\w\w/g).map((pair) => parseInt(pair, 16));
+    const paper = channels(themed("--paper"));
+    return `rgb(${channels(colour).map((value, index) => Math.round(0.55 * value + 0.45 * paper[index]))})`;
+  }
+
+  // Plotly would fill straight across a gap in the readings. The fill drops to the floor there, and the line breaks.
+  const filled = (y, fillcolor) =>
+    curve(y.map((value) => value ?? 0), { width: 0 }, { fill: "tozeroy", fillcolor, hoverinfo: "skip" });
+  const greyArea = (y, more) => [filled(y, "#7c879655"), curve(y, { color: "#7c8796", width: 1.2 }, more)];
 
   // Idle causes hang from the top of the lane, where they meet the utilization that rises from its floor.
   function idleTraces(track) {
     let edge = x.map(() => 100);
-    const traces = [{ x, y: edge, mode: "lines", line: { width: 0, shape: "hvh" }, hoverinfo: "skip" }];
+    const traces = [curve(edge, { width: 0 }, { hoverinfo: "skip" })];
     for (const [cause, shares] of Object.entries(track.idle)) {
       const { colour, hatch } = data.looks[cause];
       edge = edge.map((level, bin) => level - 100 * shares[bin]);
-      traces.push(area(edge, colour, {
-        name: literal(cause),
+      traces.push(curve(edge, { width: 0, color: colour }, {
+        name: `idle: ${literal(cause)}`,
         customdata: shares,
         hovertemplate: "%{customdata:.0%}",
-        line: { width: 0, color: colour, shape: "hvh" },
         fill: "tonexty",
-        fillcolor: colour,
-        fillpattern: { shape: hatch, bgcolor: colour, fgcolor: data.hatchInk, size: 6, solidity: 0.25 },
+        fillcolor: pale(colour),
+        fillpattern: { shape: hatch, bgcolor: pale(colour), fgcolor: data.hatchInk, size: 6, solidity: 0.25 },
       }));
     }
     return traces;
@@ -43,7 +54,7 @@
   function stallTrace(stalls) {
     return {
       x: stalls.map(([start, end]) => toAxis((start + end) / 2)),
-      y: stalls.map(() => 106),
+      y: stalls.map(() => 100),
       text: stalls.map(([start, end, cause]) => `${(end - start).toFixed(2)} s, ${literal(cause)}`),
       name: "stall",
       hovertemplate: "%{text}",
@@ -56,18 +67,18 @@
   function utilizationLane(track) {
     const hasCauses = Object.keys(track.idle).length > 0;
     if (!track.utilization && !hasCauses) return null;
-    const traces = hasCauses ? idleTraces(track) : [];
-    if (track.utilization) {
-      const more = { name: "utilization", hovertemplate: "%{y:.0f}%", fillcolor: `${data.busyColour}b0` };
-      traces.push(area(track.utilization, data.busyColour, more));
-    }
-    if (track.low) {
-      const line = { color: themed("--ink"), width: 1, dash: "1px,2px", shape: "hvh" };
-      traces.push({ x, y: track.low, name: "lowest reading", hovertemplate: "%{y:.0f}%", mode: "lines", line, opacity: 0.6 });
-    }
-    if (track.stalls.length) traces.push(stallTrace(track.stalls));
+    const hovertemplate = "%{y:.0f}%";
+    const dotted = { color: themed("--ink"), width: 1, dash: "1px,2px" };
+    const traces = [
+      track.utilization && filled(track.utilization, data.busyColour),
+      hasCauses && idleTraces(track),
+      track.low && curve(track.low, dotted, { name: "lowest reading", hovertemplate, opacity: 0.6 }),
+      track.utilization && curve(track.utilization, { color: data.busyColour, width: 2 }, { name: "utilization", hovertemplate }),
+      track.stalls.length && stallTrace(track.stalls),
+    ].filter(Boolean).flat();
     const measures = [track.utilization && "utilization", hasCauses && "idle causes"].filter(Boolean);
-    return { measure: measures.join(" and "), height: crowded ? 56 : 96, top: 100, topLabel: "100%", traces };
+    const caption = `${measures.join(" and ")} (${literal(track.status)})`;
+    return { caption, height: crowded ? 56 : 96, top: 100, topLabel: "100%", traces };
   }
 
   // Lanes of one measure share a scale, so that GPUs compare by eye.
@@ -77,22 +88,22 @@
     if (!track.memory) return null;
     const figures = (value) => Number(value.toPrecision(3));
     return {
-      measure: data.virtual ? "memory, a lower bound" : "memory",
+      caption: data.virtual ? "memory, a lower bound" : "memory",
       height: crowded ? 28 : 48,
       top: memoryPeak || 1,
       topLabel: memoryPeak >= 1024 ? `${figures(memoryPeak / 1024)} GiB` : `${figures(memoryPeak || 1)} MiB`,
-      traces: [area(track.memory, "#7c8796", { name: "memory", hovertemplate: "%{y:,.1f} MiB" })],
+      traces: greyArea(track.memory, { name: "memory", hovertemplate: "%{y:,.1f} MiB" }),
     };
   }
 
   function callsLane(track) {
     if (!track.calls) return null;
     return {
-      measure: track.calls.some(Boolean) ? "module calls observed" : "no module calls observed",
+      caption: track.calls.some(Boolean) ? "module calls observed" : "no module calls observed",
       height: crowded ? 22 : 36,
       top: callsPeak || 1,
       topLabel: (callsPeak || 1).toLocaleString("en"),
-      traces: [area(track.calls, "#7c8796", { name: "module calls", hovertemplate: "%{y:,}" })],
+      traces: greyArea(track.calls, { name: "module calls", hovertemplate: "%{y:,}" }),
     };
   }
 
@@ -110,18 +121,19 @@
     return [...longest.values()].map(([start, end, name]) => {
       const xanchor = start < data.seconds * 0.1 ? "left" : end > data.seconds * 0.9 ? "right" : "center";
       const at = { left: start, right: end, center: (start + end) / 2 }[xanchor];
-      return { text: literal(name), x: toAxis(at), xref: "x", xanchor, y: 1, yref: "paper", yanchor: "bottom", showarrow: false };
+      return { text: literal(name), x: toAxis(at), xref: "x", xanchor, y: 1, yref: "paper", yanchor: "top", showarrow: false };
     });
   }
 
-  function draw() {
-    const lanes = [utilizationLane, memoryLane, callsLane].flatMap((makeLane) =>
+  function layOut() {
+    const makers = { utilization: utilizationLane, memory: memoryLane, "module calls": callsLane };
+    const lanes = (choice.value ? [choice.value] : data.measures).flatMap((measure) =>
       data.tracks.flatMap((track) => {
-        const lane = makeLane(track);
+        const lane = makers[measure](track);
         return lane ? [{ ...lane, title: track.title }] : [];
       }),
     );
-    const height = lanes.reduce((sum, lane) => sum + TITLE_HEIGHT + lane.height, 0);
+    const height = lanes.reduce((sum, lane) => sum + TITLE_HEIGHT + lane.height, PHASE_HEIGHT);
     const layout = {
       height: height + MARGIN.t + MARGIN.b,
       margin: MARGIN,
@@ -133,7 +145,7 @@
       font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: themed("--faint-ink") },
       hoverlabel: { bgcolor: themed("--paper"), bordercolor: themed("--line"), font: { color: themed("--ink") }, namelength: -1 },
       xaxis: {
-        range: [...range], anchor: "free", position: 0, ticksuffix: ` ${unit}`, hoverformat: ".2f", ticks: "outside",
+        range: [...range], anchor: "free", side: "top", position: 1, ticksuffix: ` ${unit}`, hoverformat: ".2f", ticks: "outside",
         tickcolor: themed("--line"), gridcolor: themed("--wash"), zeroline: false,
         spikethickness: 1, spikedash: "solid", spikecolor: themed("--faint-ink"),
       },
@@ -141,30 +153,45 @@
       annotations: phaseLabels(),
     };
     const traces = [];
-    let used = 0;
+    let used = PHASE_HEIGHT;
     lanes.forEach((lane, index) => {
       const number = index ? index + 1 : "";
       const top = 1 - (used + TITLE_HEIGHT) / height;
       used += TITLE_HEIGHT + lane.height;
       layout[`yaxis${number}`] = {
-        domain: [1 - used / height, top], range: [0, lane.top * 1.04], fixedrange: true,
+        domain: [1 - used / height, top], range: [lane.top * -0.03, lane.top * 1.03], fixedrange: true,
         tickvals: [0, lane.top], ticktext: ["0", lane.topLabel], gridcolor: themed("--line"), zerolinecolor: themed("--line"),
       };
       layout.annotations.push({
-        text: `<b>${literal(lane.title)}</b>  ${lane.measure}`, font: { size: 12, color: themed("--ink") }, showarrow: false,
+        text: `<b>${literal(lane.title)}</b>  ${lane.caption}`, font: { size: 12, color: themed("--ink") }, showarrow: false,
         xref: "paper", x: 0, xanchor: "left", yref: "paper", y: top, yanchor: "bottom", yshift: 3,
       });
       traces.push(...lane.traces.map((trace) => ({ ...trace, yaxis: `y${number}` })));
     });
-    return Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true, doubleClick: false, showTips: false });
+    return { data: traces, layout, config: { displayModeBar: false, responsive: true, doubleClick: false, showTips: false } };
   }
 
-  function zoomTo(newRange) {
-    Plotly.relayout(chart, { "xaxis.range": [...newRange] });
+  // The chart takes its height before plotly is ready, so that links to the sections below land in the right place.
+  async function draw() {
+    const figure = layOut();
+    chart.style.height = `${figure.layout.height}px`;
+    await plotlyReady;
+    await Plotly.react(chart, figure);
   }
 
-  draw().then(() => chart.on("plotly_relayout", () => (range = chart.layout.xaxis.range)));
+  async function unpackPlotly() {
+    const text = atob(document.getElementById("packed-plotly").textContent);
+    const bytes = new Uint8Array(text.length).map((_, index) => text.charCodeAt(index));
+    const source = new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
+    document.head.append(Object.assign(document.createElement("script"), { text: await source.text() }));
+  }
+
+  const plotlyReady = unpackPlotly();
+  const drawn = draw().then(() => chart.on("plotly_relayout", () => (range = chart.layout.xaxis.range)));
+  const zoomTo = (newRange) => drawn.then(() => Plotly.relayout(chart, { "xaxis.range": [...newRange] }));
+
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+  choice.addEventListener("change", draw);
   document.getElementById("timeline-reset").addEventListener("click", () => zoomTo(wholeRun));
   for (const link of document.querySelectorAll("[data-span]")) {
     link.addEventListener("click", () => {
