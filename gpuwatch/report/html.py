@@ -16,7 +16,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from gpuwatch.analysis.model import Comparison, Diagnosis, Finding, Host, Location
+from gpuwatch.analysis.model import Comparison, Diagnosis, Finding, Gpu, Host, Location
 from gpuwatch.report import charts, module_tree, palette, wording
 from gpuwatch.report.text import code_spans, diff_lines, printable
 
@@ -63,6 +63,7 @@ def _environment() -> jinja2.Environment:
         diff_lines=diff_lines,
         excerpt=_excerpt,
         anchors=_anchors,
+        anchor_for=_anchor_for,
         module_tree=module_tree,
         alike_hosts=_alike_hosts,
         local_time=_local_time,
@@ -112,6 +113,13 @@ def _anchors(findings: list[Finding]) -> list[str]:
         seen[finding.id] += 1
         anchors.append(f"finding-{finding.id}" + (f"-{seen[finding.id]}" if seen[finding.id] > 1 else ""))
     return anchors
+
+
+def _anchor_for(gpu: Gpu, findings: list[Finding]) -> str | None:
+    """Of the finding behind the GPU's sentence. Several can share its id; one that names this GPU comes first."""
+    candidates = [pair for pair in zip(_anchors(findings), findings, strict=True) if pair[1].id == gpu.finding]
+    candidates.sort(key=lambda pair: gpu.id not in pair[1].devices)
+    return candidates[0][0] if candidates else None
 
 
 def _alike_hosts(hosts: list[Host]) -> list[list[Host]]:

@@ -99,7 +99,7 @@ def _table(out: Printer, header: list[str], rows: list[list[str]]) -> None:
 def _groups(out: Printer, diagnosis: Diagnosis) -> None:
     rows = [
         [
-            out.plain(group.title, "bold"),
+            out.plain(group.title, "bold") + out.plain(" (outlier)" if group.outlier else "", "yellow"),
             out.plain(group.typical.status, _STATE_STYLES[group.typical.state]),
             out.prose(_reason(group.typical, diagnosis)),
         ]

@@ -238,7 +238,7 @@ def dry() -> Diagnosis:
     virtual = {"name": "Virtual GPU", "uuid": None, "card_index": None, "memory_total": None}
     sentence = broken().devices[1].sentence
     cards = [
-        unmeasured(0, status="all the work", memory_peak=90 * 2**20, **virtual),
+        unmeasured(0, status="all the work", module_calls=1240, memory_peak=90 * 2**20, **virtual),
         unmeasured(1, state="idle", status="no work", sentence=sentence, finding=BYPASSED.id, **virtual),
     ]
     groups = [

@@ -33,8 +33,10 @@ def test_sections_come_in_order_and_every_link_has_its_target(name: str, section
     assert not re.search(r"[> ]None[< ]", html)
 
 
-def test_findings_with_one_id_get_an_anchor_each() -> None:
-    html = render_html(replace(sample_runs.crashed(), findings=[sample_runs.STARVED] * 2))
+def test_findings_with_one_id_get_an_anchor_each_and_a_gpu_links_to_its_own() -> None:
+    on_gpu_1 = replace(sample_runs.STARVED, devices=["cuda:1"])
+    html = render_html(replace(sample_runs.broken(), findings=[on_gpu_1, sample_runs.STARVED]))
+    assert re.findall(r'href="#([^"]+)">See the fix', html) == ["finding-input-starved-2"]
     assert re.findall(r'id="(finding-[^"]+)"', html) == ["finding-input-starved", "finding-input-starved-2"]
 
 
