@@ -1,0 +1,59 @@
+"""Virtual GPUs: an unmodified CUDA script runs on the CPU while its tensors report cuda:0 to cuda:N-1.
+
+Every tensor stays an ordinary CPU tensor. Its storage may carry a tag that names a virtual device (`tags`), and one
+TorchFunctionMode answers `.device`, checks that operands agree and tags results (`mode`). `torch.cuda`, DataParallel
+and DDP run as they are, on stand-ins for the C++ entry points under them. PyTorch's C++ never hears the word "cuda".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+__all__ = ["ENVIRONMENT", "OLDEST_TORCH", "install", "on_context_created"]
+
+OLDEST_TORCH = (2, 6)
+
+#: Variables that must be set before torch is imported.
+ENVIRONMENT: dict[str, str] = {}
+
+_context_listeners: list[Callable[[int], None]] = []
+
+
+def on_context_created(listener: Callable[[int], None]) -> None:
+    """Calls `listener` with a device's CUDA index when, and on the thread where, CUDA would create its context."""
+    _context_listeners.append(listener)
+
+
+def install(count: int) -> None:
+    """Gives this process `count` virtual cards, of which CUDA_VISIBLE_DEVICES selects. It cannot be undone."""
+    import torch
+
+    if count < 1:
+        raise ValueError(f"--virtual-gpus needs at least 1 GPU, not {count}")
+    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise RuntimeError(f"--virtual-gpus needs torch {oldest} or later, and this is torch {torch.__version__}")
+
+    from . import (
+        autograd,
+        compilers,
+        cuda_api,
+        data_parallel,
+        distributed,
+        driver,
+        frames,
+        legacy_types,
+        mode,
+        randomness,
+        refusals,
+        storages,
+        streams,
+    )
+
+    driver.install(count, _context_listeners)
+    refusals.install()  # first, so that whatever is emulated replaces its refusal
+    for part in (cuda_api, streams, randomness, legacy_types, storages, autograd, data_parallel, distributed):
+        part.install()
+    compilers.install()
+    frames.install()
+    mode.install()

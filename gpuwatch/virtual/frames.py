@@ -1,0 +1,96 @@
+"""Keeps this package's frames out of the script's tracebacks and warnings."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any, TypeVar, cast
+
+from torch.overrides import handle_torch_function
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_DISPATCHER = handle_torch_function.__code__
+
+
+def drop_own_frames(error: BaseException) -> None:
+    """To be followed by a bare `raise`, which from Python 3.11 on does not put the catching frame back."""
+    entries = []
+    entry = error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    kept: TracebackType | None = None
+    for entry in reversed(entries):
+        entry.tb_next = kept
+        if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            kept = entry
+    error.__traceback__ = kept
+
+
+def hidden(function: _Function) -> _Function:
+    """For every function that torch or the script calls directly."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            drop_own_frames(error)
+            raise
+
+    return cast(_Function, call)
+
+
+def _as_on_cuda(stack: list[FrameType]) -> list[FrameType]:
+    """The stack without the detour through the mode, on which a torch function written in Python is entered twice."""
+    kept = []
+    frames = iter(stack)
+    for frame in frames:
+        if frame.f_code is _DISPATCHER:
+            next(frames, None)
+        elif not frame.f_code.co_filename.startswith(_PACKAGE):
+            kept.append(frame)
+    return kept
+
+
+def _redirect(warning: warnings.WarningMessage, innermost: FrameType) -> bool:
+    """Warns again, from the frame that the same `stacklevel` reaches on CUDA. Returns whether there is one."""
+    stack = [frame for frame, _ in traceback.walk_stack(innermost)]
+    places = [(frame.f_code.co_filename, frame.f_lineno) for frame in stack]
+    if (warning.filename, warning.lineno) not in places:
+        return False
+    level = places.index((warning.filename, warning.lineno))
+    callers = _as_on_cuda(stack)
+    if not callers:
+        return False
+    # All of the script's lines share this one of ours, so "once for each location" must not count it.
+    stack[level].f_globals.get("__warningregistry__", {}).clear()
+    caller = callers[min(level, len(callers) - 1)]
+    warnings.warn_explicit(
+        warning.message,
+        warning.category,
+        caller.f_code.co_filename,
+        caller.f_lineno,
+        module=caller.f_globals.get("__name__", "<string>"),
+        registry=caller.f_globals.setdefault("__warningregistry__", {}),
+    )
+    return True
+
+
+def install() -> None:
+    # The one hook that sees every warning: scripts, logging and catch_warnings all replace `showwarning`.
+    show = vars(warnings)["_showwarnmsg"]
+
+    def show_at_caller(warning: warnings.WarningMessage) -> None:
+        misplaced = warning.filename.startswith(_PACKAGE) or warning.filename == _DISPATCHER.co_filename
+        if not (misplaced and _redirect(warning, sys._getframe(2))):
+            show(warning)
+
+    vars(warnings)["_showwarnmsg"] = hidden(show_at_caller)

@@ -1,0 +1,97 @@
+"""Which virtual device a tensor is on. The tag sits on its storage, so views and aliases share it.
+
+These functions work on the real CPU tensors: call them from a rule, where the mode is off, or under `real_tensors`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import driver
+from .driver import HOST
+from .memory import Allocation
+
+_Result = TypeVar("_Result")
+
+_TAG = "_virtual_gpu"
+_PINNED = "_virtually_pinned"
+
+real_tensors = torch._C.DisableTorchFunction
+
+
+def holder(tensor: Tensor) -> Any:
+    """The object that carries the tensor's tag."""
+    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as DTensor
+        return holder(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+    try:
+        return tensor.untyped_storage()
+    except ValueError:  # a lazy module's parameter refuses most methods
+        return tensor.data.untyped_storage()
+    except RuntimeError:  # sparse tensors and the wrappers of vmap and grad have no storage
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return holder(torch._C._functorch.get_unwrapped(tensor))
+        if tensor.layout == torch.sparse_coo:
+            return tensor._values().untyped_storage()
+        return tensor if tensor.layout == torch.strided or tensor.is_mkldnn else tensor.values().untyped_storage()
+
+
+def index_of_storage(storage: Any) -> int:
+    tag = storage.__dict__.get(_TAG)
+    return HOST if tag is None else tag.index
+
+
+def index_of(tensor: Tensor) -> int:
+    return index_of_storage(holder(tensor))
+
+
+def tag_storage(storage: _Result, index: int) -> _Result:
+    """A storage never changes device: tagging it again only updates its size."""
+    driver.ensure_context(index)
+    tag = storage.__dict__.get(_TAG)
+    if tag is None:
+        tag = storage.__dict__[_TAG] = Allocation(index)
+    if isinstance(storage, torch.UntypedStorage):
+        tag.resize(storage.nbytes())
+    return storage
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def place(result: _Result, index: int, host_operands: Sequence[Tensor] = ()) -> _Result:
+    """Tags the tensors in an operation's result. Aliases of `host_operands` stay on the CPU."""
+    if index != HOST:
+        for tensor in (result,) if isinstance(result, Tensor) else tensors_in((result,)):
+            storage = holder(tensor)
+            if tensor.is_cpu and not (host_operands and any(storage is holder(other) for other in host_operands)):
+                tag_storage(storage, index)
+    return result
+
+
+def move(tensor: Tensor, index: int) -> Tensor:
+    if index_of(tensor) == index:
+        return tensor
+    # `* 1` copies in backward too, where clone() would share one gradient between two devices.
+    tracked = tensor.requires_grad and torch.is_grad_enabled()
+    return place(tensor * 1 if tracked else tensor.to(copy=True), index)
+
+
+def pin(tensor: Tensor) -> Tensor:
+    driver.ensure_any_context()
+    holder(tensor).__dict__[_PINNED] = True
+    return tensor
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    return _PINNED in holder(tensor).__dict__
