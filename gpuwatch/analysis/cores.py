@@ -1,0 +1,65 @@
+"""How many cores a process had, and what it and its loader workers made of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuwatch.analysis.phases import Phase
+from gpuwatch.analysis.samples import Samples
+from gpuwatch.recording.facts import Loader, Torch
+
+_SATURATED = 0.8
+
+
+@dataclass(frozen=True)
+class Cores:
+    available: float  # to the ranks of this host together
+    by_quota: bool
+    ranks: int  # that share them
+    workers: int  # of one rank
+    threads: int
+    used: float | None  # by all those ranks and their workers, in steady training
+    worker_load: float | None  # of a core, for each worker
+    worker_on_disk: float  # the share of polls that found a worker waiting for the disk
+    worker_reads: float  # bytes a second
+
+    @property
+    def for_workers(self) -> int:
+        """For one rank, with a core left for its training loop."""
+        return max(int(self.available / self.ranks) - 1, 1)
+
+    @property
+    def limited(self) -> bool:
+        """The cores are all in use, and more are wanted."""
+        wanted = self.ranks * max(self.workers + 1, self.threads)
+        return self.used is not None and wanted > self.available and self.used >= _SATURATED * self.available
+
+
+def find_cores(samples: Samples, on_host: list[Samples]) -> Cores:
+    process = samples.program.process
+    affinity = process.cores or 1
+    sharing = [each for each in on_host if each.program.process.first_core == process.first_core]
+    means = [_steady_means(each) for each in sharing]
+    own, torch = _steady_means(samples), samples.program.log.last(Torch)
+    polled = own.get("workers", 0)
+    return Cores(
+        available=min(affinity, process.quota or affinity),
+        by_quota=process.quota is not None and process.quota < affinity,
+        ranks=len(sharing),
+        workers=max((loader.workers for loader in samples.program.log.all(Loader)), default=0),
+        threads=(torch and torch.threads) or 1,
+        used=sum(each.get("own", 0) + each.get("worker_cores", 0) for each in means) if own else None,
+        worker_load=own["worker_cores"] / polled if polled else None,
+        worker_on_disk=own["worker_disk"] / polled if polled else 0.0,
+        worker_reads=float(np.nan_to_num(own.get("worker_read", 0))),
+    )
+
+
+def _steady_means(samples: Samples) -> dict[str, float]:
+    table = samples.program.log.tables["cpu"]
+    # A row covers the time since the one before, so both ends must lie in the loop.
+    in_loop = np.isin(samples.phases.at(table["time"]), (Phase.STEADY, Phase.EVALUATION))
+    rows = in_loop & np.concatenate([[False], in_loop[:-1]]) if len(in_loop) else in_loop
+    return {name: float(values[rows].mean()) for name, values in table.items()} if rows.any() else {}

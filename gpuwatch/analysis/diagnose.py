@@ -1,0 +1,122 @@
+"""From the logs of a run to its diagnosis."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection
+from pathlib import PurePath
+
+import numpy as np
+
+from gpuwatch.analysis import words
+from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.hardware import Board, titles
+from gpuwatch.analysis.job import Job
+from gpuwatch.analysis.ledger import OTHER_GPU
+from gpuwatch.analysis.model import Diagnosis, Finding, Gpu, Group
+from gpuwatch.analysis.pace import find_pace
+from gpuwatch.analysis.phases import Phase
+from gpuwatch.analysis.rules import find_all
+from gpuwatch.analysis.views import circumstances, flames, gpus, timeline
+from gpuwatch.analysis.views.module_map import module_map
+from gpuwatch.recording.reader import Log
+
+_KEPT_BUSY = 0.85
+
+
+def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = None) -> Diagnosis:
+    job = Job(logs, live)
+    evidence = Evidence(job)
+    everything = find_all(evidence)
+    findings = [finding for finding in everything if finding.id not in ignore]
+    devices = {board: gpus.describe_gpu(evidence, board, everything) for board in evidence.hardware.boards}
+    for gpu in devices.values():
+        if gpu.finding in ignore:
+            gpu.finding, gpu.sentence = None, f"Explained by `{gpu.finding}`, which is ignored."
+    edges = timeline.bin_edges(job.seconds)
+    folded = [_typical_first(boards, devices) for boards in gpus.fold(evidence, devices)]
+    groups = [_group(evidence, boards, devices, everything, edges) for boards in folded]
+    lead = evidence.lead and evidence.samples[evidence.lead]
+    program, *arguments = (job.launchers or job.everyone)[0].process.command or [""]
+    diagnosis = Diagnosis(
+        command=shlex.join([PurePath(program).name, *arguments]),
+        started=job.started,
+        seconds=job.seconds,
+        outcome=job.outcome,
+        exit_code=job.exit_code,
+        virtual=job.virtual,
+        headline="",
+        notes=circumstances.notes(evidence),
+        findings=findings,
+        ignored=sorted({finding.id for finding in everything} & set(ignore)),
+        devices=list(devices.values()),
+        groups=groups,
+        crash=circumstances.crash(job),
+        pace=find_pace(lead, job.world) if lead else None,
+        host_time=flames.host_time(lead) if lead and not evidence.accounts else None,
+        ranks=circumstances.ranks(evidence),
+        module_map=module_map(
+            evidence, {g.title: b[0] for g, b in zip(groups, folded, strict=True) if not b[0].hidden}
+        ),
+        timeline=timeline.timeline(evidence, edges),
+        hosts=circumstances.hosts(job),
+        not_measured=circumstances.not_measured(evidence),
+    )
+    diagnosis.headline = _headline(diagnosis, devices)
+    return diagnosis
+
+
+def _typical_first(boards: list[Board], devices: dict[Board, Gpu]) -> list[Board]:
+    typical = sorted(boards, key=lambda board: devices[board].busy_share or 0)[(len(boards) - 1) // 2]
+    return [typical, *(board for board in boards if board is not typical)]
+
+
+def _group(
+    evidence: Evidence, boards: list[Board], devices: dict[Board, Gpu], findings: list[Finding], edges: np.ndarray
+) -> Group:
+    typical, account = boards[0], evidence.accounts.get(boards[0])
+    members = [*filter(set(boards).__contains__, devices)]
+    group = Group(
+        title=gpus.group_title(members, devices), members=[board.id for board in members], typical=devices[typical]
+    )
+    group.outlier = len(devices) > 4 and len(boards) <= len(devices) / 4 and not typical.hidden
+    idle: dict[str, np.ndarray] = {}
+    if account:
+        samples = account.samples
+        in_loop = samples.steady | (samples.phase == Phase.EVALUATION)
+        for cause in account.causes:
+            name = gpus.placement_cause(typical, findings) if cause == OTHER_GPU else cause
+            idle[name] = idle.get(name, 0) + account.seconds_in(cause) * in_loop
+        group.idle_flame = flames.flame(samples, idle, f"{typical.title} idle")
+        group.idle_modules = flames.modules_during(samples, account.all_idle * samples.steady)
+    group.track = timeline.track(boards, account, idle, edges)
+    return group
+
+
+def _headline(diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
+    first = next(iter(diagnosis.findings), None)
+    if first and first.explains_crash:
+        return f"The script crashed. {first.title}"
+    if first and first.severity != "info":
+        idle = [board for board, gpu in devices.items() if gpu.state == "idle" and gpu.finding == first.id]
+        named = not idle or titles(idle) in first.title
+        return first.title if named else f"{titles(idle)} got no work. {first.title}"
+    if crash := diagnosis.crash:
+        return f"The script crashed ({crash.kind}{f' at {crash.location}' if crash.location else ''}), and no rule explains why."
+    idle = [board for board, gpu in devices.items() if gpu.state == "idle" and (gpu.busy_share or 0) < 1 - _KEPT_BUSY]
+    if first and (not devices or any(devices[board].finding == first.id for board in idle)):
+        return first.title
+    if unexplained := [board for board in idle if not devices[board].finding and not diagnosis.ignored]:
+        return f"{titles(unexplained)} got no work, and no rule explains why."
+    shares = [gpu.busy_share for gpu in devices.values() if gpu.state == "working" and gpu.busy_share is not None]
+    working = [board for board, gpu in devices.items() if gpu.state == "working"]
+    if shares:
+        busy = f"{titles(working)} {'was' if len(working) == 1 else 'were'} busy {words.percent(float(np.mean(shares)))} of the time"
+        return (
+            f"No fault found: {busy}."
+            if min(shares) >= _KEPT_BUSY
+            else f"{busy}, and no single cause of the rest stands out."
+        )
+    if working:
+        return f"No {'other ' * bool(diagnosis.ignored)}fault found in where the work ran: {titles(working)} got work."
+    return f"No GPU was used{', and nothing else was found' * bool(diagnosis.ignored)}."

@@ -1,0 +1,135 @@
+"""Writes mechanical fixes as diffs of the user's own lines. No file is ever changed."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpuwatch.analysis.syntax import Piece, callee, parse
+from gpuwatch.recording.format import MASK
+
+_DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+class Edit(NamedTuple):
+    """Positions are (line, byte in that line), as the ast module counts."""
+
+    piece: Piece
+    start: tuple[int, int]
+    end: tuple[int, int]
+    text: str
+
+
+def diff(edits: Iterable[Edit]) -> str | None:
+    by_file: dict[str, dict[tuple[object, ...], Edit]] = {}
+    for edit in edits:
+        by_file.setdefault(edit.piece.file, {})[edit[1:]] = edit
+    parts = [_diff_file(list(each.values())) for each in by_file.values()]
+    return "".join(parts) if parts and all(parts) else None
+
+
+def _diff_file(edits: list[Edit]) -> str:
+    program, file = edits[0].piece.program, edits[0].piece.file
+    before = [line + "\n" for line in program.sources[file].removesuffix("\n").split("\n")]
+    lines = [line.encode() for line in before]
+    for edit in sorted(reversed(edits), key=lambda each: each.start, reverse=True):
+        (first, start), (last, end) = edit.start, edit.end
+        lines[first - 1 : last] = [lines[first - 1][:start] + edit.text.encode() + lines[last - 1][end:]]
+    after = [line + "\n" for line in b"".join(lines).decode().removesuffix("\n").split("\n")]
+    path = program.short_path(file)
+    names = (path, path) if os.path.isabs(path) else (f"a/{path}", f"b/{path}")
+    # A masked secret is not what the file holds, so a diff that shows one would not apply.
+    diffs = ("".join(difflib.unified_diff(before, after, *names, n=context)) for context in (2, 0))
+    return next((text for text in diffs if MASK not in text), "")
+
+
+def replace(piece: Piece, text: str) -> Edit:
+    node = piece.node
+    return Edit(piece, (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset), text)
+
+
+def prepend(piece: Piece, text: str) -> Edit:
+    position = piece.node.lineno, piece.node.col_offset
+    return Edit(piece, position, position, text)
+
+
+def insert_before(statement: Piece, line: str) -> Edit:
+    position = statement.node.lineno, 0
+    return Edit(statement, position, position, f"{_indent(statement)}{line}\n")
+
+
+def insert_after(statement: Piece, line: str) -> Edit:
+    last = statement.node.end_lineno
+    position = last, len(_line(statement, last).encode())
+    return Edit(statement, position, position, f"\n{_indent(statement)}{line}")
+
+
+def set_keywords(call: Piece | None, positions: dict[str, int] | None = None, **values: object) -> list[Edit]:
+    """`positions` says where an argument stands if it is given without its name. `**options` may hold anything."""
+    if call is None or not (call.node.args or call.node.keywords):
+        return []
+    edits, added = [], ""
+    for name, value in values.items():
+        position = (positions or {}).get(name, len(call.node.args))
+        given = keyword.value if (keyword := call.keyword(name)) else next(iter(call.node.args[position:]), None)
+        if given:
+            edits.append(replace(call.at(given), str(value)))
+        elif any(keyword.arg is None for keyword in call.node.keywords):
+            return []
+        else:
+            added += f", {name}={value}"
+    last = max((*call.node.args, *call.node.keywords), key=lambda node: (node.end_lineno, node.end_col_offset))
+    end = last.end_lineno, last.end_col_offset
+    return [*edits, Edit(call, end, end, added)]
+
+
+def ensure_import(piece: Piece, module: str) -> list[Edit]:
+    body = parse(piece.program.sources[piece.file]).body
+    imports = [node for node in body if isinstance(node, (ast.Import, ast.ImportFrom))]
+    bound = {alias.asname or alias.name.partition(".")[0] for node in imports for alias in node.names}
+    if module in bound:
+        return []
+    first = next((node for node in imports if getattr(node, "module", "") != "__future__"), body[0])
+    return [insert_before(piece.at(first), f"import {module}")]
+
+
+def guard_main(start: Piece) -> list[Edit]:
+    """Spawned workers import the script again, so what trains, and what fills a GPU, must not run on import."""
+    top = [start, *start.ancestors()][-2]
+    if isinstance(top.node, ast.If) and "__name__" in ast.unparse(top.node.test):
+        return []
+    edits, guarded_names, inside = [], set[str](), False
+    for statement in parse(top.program.sources[top.file]).body:
+        nodes = list(ast.walk(statement))
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        guard = not isinstance(statement, _DEFINITIONS) and (
+            statement.lineno >= top.node.lineno
+            or any(callee(node) in ("cuda", "to", "DataLoader") for node in nodes)
+            or any(name.id in guarded_names for name in names)
+        )
+        if guard:
+            guarded_names |= {name.id for name in names if isinstance(name.ctx, ast.Store)}
+            edits += _indented(top.at(statement), "" if inside else 'if __name__ == "__main__":\n')
+        inside = guard
+    return edits
+
+
+def _indented(statement: Piece, heading: str) -> list[Edit]:
+    strings = [node for node in ast.walk(statement.node) if isinstance(node, (ast.Constant, ast.JoinedStr))]
+    in_strings = {line for node in strings for line in range(node.lineno + 1, (node.end_lineno or 0) + 1)}
+    first, last = statement.node.lineno, statement.node.end_lineno
+    lines = [line for line in range(first, last + 1) if line not in in_strings and _line(statement, line).strip()]
+    step = "\t" if "\n\t" in statement.program.sources[statement.file] else "    "
+    return [Edit(statement, (line, 0), (line, 0), heading * (line == first) + step) for line in lines]
+
+
+def _line(piece: Piece, number: int) -> str:
+    return piece.program.sources[piece.file].split("\n")[number - 1]
+
+
+def _indent(statement: Piece) -> str:
+    return re.split(r"\S", _line(statement, statement.node.lineno))[0]

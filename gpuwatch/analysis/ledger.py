@@ -1,0 +1,132 @@
+"""Each GPU's account: its time split into busy and idle, and the idle part by cause."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gpuwatch.analysis import model
+from gpuwatch.analysis.activities import LAUNCHING, Activity
+from gpuwatch.analysis.hardware import Board
+from gpuwatch.analysis.idleness import bit
+from gpuwatch.analysis.phases import PHASE_NAMES, Phase, Phases
+from gpuwatch.analysis.samples import Samples
+from gpuwatch.recording.facts import CPU
+from gpuwatch.recording.format import ANOMALY_DETECTION
+
+OTHER_GPU = "other-gpu"  # idle while another GPU of the same process works: a matter of placement, not of the host
+CAUSE_OF = {
+    Activity.OTHER_PYTHON: "host-work",
+    Activity.DATA_LOADING: "input-starved",
+    Activity.SAVING: "checkpoint-stall",
+    Activity.COMPILING: "recompiling",
+    Activity.GARBAGE_COLLECTION: "gc-pause",
+    Activity.COPYING: "slow-copy",
+    Activity.READING_VALUES: "host-sync",
+    Activity.COMMUNICATION: "communication-bound",
+    **dict.fromkeys(LAUNCHING, "launch-bound"),
+}
+CAUSES = (
+    model.UNEXPLAINED,
+    model.WAITING_ON_PEERS,
+    OTHER_GPU,
+    "worker-respawn",
+    "cpu-limited",
+    "debug-mode",
+    *dict.fromkeys(CAUSE_OF.values()),
+)
+_CODE = {cause: number for number, cause in enumerate(CAUSES)}
+
+
+@dataclass(eq=False)
+class Account:
+    """A GPU whose queue was probed. Each array has a value for each of the samples' probes."""
+
+    board: Board
+    samples: Samples
+    idle: np.ndarray  # seconds, for the reason in `cause`
+    cause: np.ndarray
+    # Seconds whose reason is known from timers and not from the probe's stack.
+    collecting: np.ndarray
+    waiting: np.ndarray
+
+    def seconds_in(self, cause: str) -> np.ndarray:
+        timed = {"gc-pause": self.collecting, model.WAITING_ON_PEERS: self.waiting}
+        return timed[cause] if cause in timed else self.idle * (self.cause == _CODE[cause])
+
+    @property
+    def all_idle(self) -> np.ndarray:
+        return self.idle + self.collecting + self.waiting
+
+    @cached_property
+    def causes(self) -> list[str]:
+        """Those that occur."""
+        present = {CAUSES[code] for code in np.flatnonzero(np.bincount(self.cause, self.idle)).tolist()}
+        present |= {cause for cause in ("gc-pause", model.WAITING_ON_PEERS) if self.seconds_in(cause).any()}
+        return sorted(present)
+
+    @cached_property
+    def shares(self) -> dict[str, float]:
+        """Of steady time, BUSY among them."""
+        steady = self.samples.steady
+        total = float(self.samples.seconds[steady].sum(dtype=np.float64))
+        idle = {cause: float(self.seconds_in(cause)[steady].sum(dtype=np.float64)) / total for cause in self.causes}
+        return {model.BUSY: max(1 - sum(idle.values()), 0.0)} | {cause: share for cause, share in idle.items() if share}
+
+
+def open_account(
+    board: Board, samples: Samples, idle: np.ndarray, waiting: np.ndarray | None, cpu_limited: bool
+) -> Account:
+    program, activity = samples.program, samples.activity
+    cause = np.array([_CODE[CAUSE_OF[each]] for each in Activity], np.int8)[activity]
+
+    def relabel(rows: np.ndarray, new: str) -> None:
+        cause[rows] = _CODE[new]
+
+    loading, launching = activity == Activity.DATA_LOADING, np.isin(activity, LAUNCHING)
+    if any(events.series.devices == [CPU] for events in program.events_of("step")):
+        relabel(activity == Activity.OPTIMIZER, "host-work")
+    if cpu_limited:
+        relabel(loading, "cpu-limited")
+    relabel(loading & samples.awaiting_new_workers, "worker-respawn")
+    relabel(launching & (launches_block(samples) | (samples.table["flags"] & ANOMALY_DETECTION > 0)), "debug-mode")
+    relabel(samples.stack < 0, model.UNEXPLAINED)
+    relabel(_another_gpu_works(samples, board), OTHER_GPU)
+    # A rank that waits in NCCL reads busy, so the wait comes out of busy and idle time alike.
+    waiting = np.zeros_like(idle) if waiting is None else np.minimum(waiting, samples.seconds)
+    idle = idle * (1 - waiting / np.maximum(samples.seconds, 1e-9))
+    collecting = np.minimum(samples.collecting, idle)
+    return Account(board, samples, idle - collecting, cause, collecting, waiting)
+
+
+def launches_block(samples: Samples) -> bool:
+    return samples.program.process.environment.get("CUDA_LAUNCH_BLOCKING", "0") not in ("", "0")
+
+
+def _another_gpu_works(samples: Samples, board: Board) -> np.ndarray:
+    own = board.seen_by[samples.program]
+    others = [index for index in samples.program.work_by_device if index >= 0 and index != own]
+    return np.any([bit(samples, "asked", i) & ~bit(samples, "empty", i) for i in others] or [False], axis=0)
+
+
+def shares_by_nvml(board: Board, phases: Phases) -> dict[str, float] | None:
+    """For a GPU whose queue was not probed: of steady time, or of the whole run if that had none."""
+    covered, busy = board.busy_between(phases.edges)
+    steady = phases.kinds == Phase.STEADY
+    rows = steady if covered[steady].sum() else np.ones_like(steady)
+    if not covered[rows].sum():
+        return None
+    share = min(float(busy[rows].sum() / covered[rows].sum()), 1.0)
+    return {model.BUSY: share, model.UNEXPLAINED: 1 - share}
+
+
+def whole_run(shares: dict[str, float], phases: Phases) -> dict[str, float]:
+    """Spreads shares of steady time over the run, beside the other phases."""
+    total, steady = float(phases.edges[-1]), phases.seconds(Phase.STEADY)
+    if not steady:
+        return shares
+    others = {name: phases.seconds(phase) / total for phase, name in PHASE_NAMES.items()}
+    ledger = {entry: share * steady / total for entry, share in shares.items()} | others
+    return {entry: share for entry, share in ledger.items() if share or entry == model.BUSY}

@@ -1,0 +1,172 @@
+"""Finds a process's steps, and parts its steady training from start-up, evaluation and the wind-down."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from gpuwatch.analysis import model
+from gpuwatch.analysis.program import Events, Program
+from gpuwatch.recording.facts import Compile
+
+WARM_UP_STEPS = 2
+FEWEST_STEPS = 5
+_SETTLED_RECOMPILES, _SETTLING_SHARE, _RECOMPILE_LIMIT = 2, 0.2, 7
+_UNITS = {"marked": "marked step", "step": "optimizer step", "forward": "forward pass", "no-grad": "forward pass"}
+
+
+class Phase(IntEnum):
+    START_UP = 0
+    STEADY = 1
+    EVALUATION = 2
+    WIND_DOWN = 3
+
+
+PHASE_NAMES = {Phase.START_UP: model.START_UP, Phase.EVALUATION: model.EVALUATION, Phase.WIND_DOWN: model.WIND_DOWN}
+
+
+@dataclass(eq=False)
+class Phases:
+    steps: Events | None
+    edges: np.ndarray  # from the start of the job to its end
+    kinds: np.ndarray  # the Phase between each two edges
+
+    @property
+    def unit(self) -> str:
+        return _UNITS.get(self.steps.series.kind, "batch") if self.steps else ""
+
+    def at(self, times: np.ndarray) -> np.ndarray:
+        return self.kinds[np.clip(np.searchsorted(self.edges, times) - 1, 0, len(self.kinds) - 1)]
+
+    def elapsed(self, phase: Phase, until: np.ndarray | float) -> np.ndarray:
+        """The seconds spent in a phase up to each time."""
+        return np.interp(until, self.edges, np.cumsum([0, *np.diff(self.edges) * (self.kinds == phase)]))
+
+    def seconds(self, phase: Phase) -> float:
+        return float(np.diff(self.edges)[self.kinds == phase].sum())
+
+    def spans(self, phase: Phase) -> list[model.Span]:
+        return [(float(self.edges[i]), float(self.edges[i + 1])) for i in np.flatnonzero(self.kinds == phase)]
+
+
+def find_phases(program: Program, job_seconds: float) -> Phases:
+    steps = _steps(program)
+    start, end = _loop_span(program, steps) or (job_seconds, job_seconds)
+    if not program.has_ended or program.raised:
+        end = max(end, _latest_stall(program, steps, end))
+    layers = [
+        (Phase.STEADY, [(start, end)]),
+        (Phase.WIND_DOWN, [(end, job_seconds)]),
+        (Phase.EVALUATION, _evaluations(program, steps, start)),
+        (Phase.START_UP, _first_times(program, steps) + _between_cells(program)),
+    ]
+    times = [time for _, spans in layers for span in spans for time in span]
+    edges = np.unique(np.clip([0, job_seconds, *times], 0, job_seconds))
+    kinds = np.full(len(edges) - 1, Phase.START_UP, np.int8)
+    for phase, spans in layers:
+        for first, last in np.searchsorted(edges, np.clip(spans, 0, job_seconds)).reshape(-1, 2):
+            kinds[first:last] = phase
+    changes = np.flatnonzero(np.diff(kinds, prepend=-1))
+    return Phases(steps, edges[[*changes, -1]], kinds[changes])
+
+
+def _steps(program: Program) -> Events | None:
+    """The best series to count in: the user's marks, else an optimizer's steps, a model's calls, or batches."""
+    choices = [program.events_of(kind) for kind in ("marked", "step", "forward", "no-grad", "batch")]
+    ranked = [sorted(choice, key=lambda events: -events.total) for choice in choices if choice]
+    enough = next((choice for choice in ranked if sum(e.total for e in choice) >= FEWEST_STEPS), None)
+    if not ranked:
+        return None
+    # A few optimizer steps of many accumulated batches are still the steps.
+    best, *others = enough if enough and ranked[0][0].total <= WARM_UP_STEPS else ranked[0]
+    # Optimizers that take turns mark the same steps. One that takes over in a later stage marks new ones.
+    stages = [best]
+    for other in others:
+        if all(other.times[-1] < stage.times[0] or other.times[0] > stage.times[-1] for stage in stages):
+            stages.append(other)
+    stages.sort(key=lambda stage: stage.times[0])
+    before = np.cumsum([0, *(stage.total for stage in stages)])
+    counts = np.concatenate([stage.counts + offset for stage, offset in zip(stages, before, strict=False)])
+    return Events(best.series, np.concatenate([stage.times for stage in stages]), counts)
+
+
+def _loop_span(program: Program, steps: Events | None) -> model.Span | None:
+    if steps and steps.total > WARM_UP_STEPS:
+        return float(np.interp(WARM_UP_STEPS, steps.counts, steps.times)), float(steps.times[-1])
+    # Nothing marks steps, as when a CUDA graph is replayed: take the line that keeps coming back or keeps a GPU busy.
+    probes = program.log.tables["probes"]
+    stacks, rows = np.unique(probes["stack"], return_inverse=True)
+    frames = [program.user_frame(stack) for stack in stacks.tolist()]
+    numbers = {place: n + 1 for n, place in enumerate(dict.fromkeys((f.file, f.line) for f in frames if f))}
+    lines = np.array([numbers[f.file, f.line] if f else 0 for f in frames], int)[rows]
+    busy = probes["asked"] != probes["empty"]
+    if not busy.any():
+        return None
+    for weights in (np.diff(lines, prepend=0) != 0, busy):
+        scores = np.bincount(lines, weights * (lines > 0))
+        times = probes["time"][lines == scores.argmax()]
+        if scores.max() >= 2 * FEWEST_STEPS and busy[(probes["time"] > times[0]) & (probes["time"] < times[-1])].any():
+            return float(times[0]), float(times[-1])
+    return None
+
+
+def _latest_stall(program: Program, steps: Events | None, last_step: float) -> float:
+    """A loop that was cut off was still running up to the cut, unless it had been silent for unusually long."""
+    if steps is None or len(steps.times) < 2:
+        return last_step
+    return program.end if program.end - last_step <= np.diff(steps.times).max() else last_step
+
+
+def _evaluations(program: Program, steps: Events | None, start: float) -> list[model.Span]:
+    """Runs of calls without gradients between two steps. Those in most steps, a teacher's say, are training."""
+    if steps is None or steps.series.kind in ("no-grad", "batch"):
+        return []
+    spans = []
+    bounds = np.concatenate([[start], steps.times, [program.end]])
+    for passes in program.events_of("no-grad"):
+        gaps, firsts = np.unique(np.searchsorted(steps.times, passes.times), return_index=True)
+        lasts = np.append(firsts[1:], len(passes.times)) - 1
+        steps_in_gap = np.diff(steps.counts, prepend=0, append=steps.total + 1)[gaps]
+        every_step = steps_in_gap.sum() > steps.total / 2 and passes.total < 4 * steps.total
+        for gap, first, last in () if every_step else zip(gaps, firsts, lasts, strict=True):
+            calls = passes.counts[last] - passes.counts[first]
+            begin, end = passes.times[first], passes.times[last]
+            # Marks are at the start of a call. A single call's end is unknown, so it takes the rest of its step.
+            period = (end - begin) / calls if calls else np.inf
+            if gap and (calls or gap < len(steps.times)):
+                spans.append((max(begin - period, bounds[gap]) if calls else begin, min(end + period, bounds[gap + 1])))
+    return spans
+
+
+def _first_times(program: Program, steps: Events | None) -> list[model.Span]:
+    """What is slow only once, whenever it comes: a loader's first batch, a first compile, shapes that settle."""
+    spans = []
+    batches = {events.series.owner: events for events in program.events_of("batch")}
+    for epochs in program.events_of("epoch"):
+        if epochs.series.owner in batches:
+            spans.append((epochs.times[0], batches[epochs.series.owner].times[0]))
+    lasting = set(map(id, lasting_recompiles(program, steps)))
+    return spans + [(program.at(c.start), program.at(c.end)) for c in program.log.all(Compile) if id(c) not in lasting]
+
+
+def _between_cells(program: Program) -> list[model.Span]:
+    """A notebook that waits for its user is not training."""
+    if not program.process.notebook:
+        return []
+    probes = program.log.tables["probes"]
+    outside = [stack for stack in np.unique(probes["stack"]).tolist() if program.user_frame(stack) is None]
+    changes = np.flatnonzero(np.diff(np.isin(probes["stack"], outside), prepend=False, append=False)).reshape(-1, 2)
+    return [(probes["time"][max(first - 1, 0)], probes["time"][last - 1]) for first, last in changes]
+
+
+def lasting_recompiles(program: Program, steps: Events | None) -> list[Compile]:
+    recompiles = [each for each in program.log.all(Compile) if each.reason]
+    if steps is None or not recompiles:
+        return []
+    reached = steps.count_at(np.array([program.at(each.start) for each in recompiles]))
+    # One new shape may recompile several functions at once.
+    occasions = len(set(reached[reached >= WARM_UP_STEPS].astype(int).tolist()))
+    early = reached.max() <= _SETTLING_SHARE * steps.total and occasions < _RECOMPILE_LIMIT - WARM_UP_STEPS
+    return [] if occasions <= _SETTLED_RECOMPILES or early else recompiles

@@ -1,0 +1,238 @@
+"""One recorded Python process, with its stacks, modules and marks made easy to ask about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePosixPath, PureWindowsPath
+
+import numpy as np
+
+from gpuwatch.analysis.model import Location
+from gpuwatch.recording.facts import (
+    NONE,
+    Compile,
+    Ended,
+    Frame,
+    Module,
+    Raised,
+    Rank,
+    Series,
+    Site,
+    Source,
+    Wrapper,
+)
+from gpuwatch.recording.reader import Log
+
+_EXCERPT_LINES = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """All the observed calls of one site."""
+
+    site: Site
+    count: int
+    work: float  # estimated for the whole run; 0 for a container
+
+
+@dataclass(frozen=True, eq=False)
+class Events:
+    """The recorded marks of one series. Where `counts` skips, the events between were evenly spread."""
+
+    series: Series
+    times: np.ndarray
+    counts: np.ndarray
+
+    @property
+    def total(self) -> int:
+        return int(self.counts[-1])
+
+    def count_at(self, time: float | np.ndarray) -> np.ndarray:
+        return np.interp(time, self.times, self.counts, left=0)
+
+
+class Program:
+    def __init__(self, log: Log) -> None:
+        self.log, self.process = log, log.process
+        self.host = self.process.host
+        self.origin = 0.0  # this process's clock at the start of the job
+        self.joined, self.raised = log.last(Rank), log.last(Raised)
+        self.modules, self.wrappers = log.by_id(Module), log.by_id(Wrapper)
+        self._stacks: dict[int, tuple[Frame, ...]] = {NONE: ()}
+
+    def set_origin(self, origin: float) -> None:
+        """From here on, times in the tables count from the start of the job."""
+        self.origin = origin
+        self.correct_times(lambda _: origin)
+
+    def correct_times(self, excess: Callable[[np.ndarray], np.ndarray | float]) -> None:
+        for table in self.log.tables.values():
+            if "time" in table:
+                table["time"] -= excess(table["time"])
+        vars(self).pop("events", None)
+
+    def at(self, recorded: float) -> float:
+        return recorded - self.origin
+
+    @property
+    def start(self) -> float:
+        return self.at(self.process.started)
+
+    @property
+    def end(self) -> float:
+        ended = self.log.last(Ended)
+        return self.at(ended.time if ended else self.log.last_written)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.log.last(Ended) is not None
+
+    @cached_property
+    def rank(self) -> int | None:
+        """Also of a rank that has not joined its group yet."""
+        return self.joined.rank if self.joined else self._variable("RANK")
+
+    @cached_property
+    def world(self) -> int:
+        return self.joined.world if self.joined else (self.rank is not None and self._variable("WORLD_SIZE")) or 1
+
+    def _variable(self, name: str) -> int | None:
+        value = self.process.environment.get(name, "")
+        return int(value) if value.isdecimal() else None
+
+    # Code
+
+    def stack(self, node: int) -> tuple[Frame, ...]:
+        """Outermost first."""
+        parents, frames = self._nodes
+        missing = []
+        while node not in self._stacks:
+            missing.append(node)
+            node = min(parents[node], node - 1)
+        stack = self._stacks[node]
+        for node in reversed(missing):
+            stack = self._stacks[node] = (*stack, self.log.all(Frame)[frames[node]])
+        return stack
+
+    def user_frames(self, node: int) -> list[Frame]:
+        return [frame for frame in self.stack(node) if frame.user]
+
+    def user_frame(self, node: int) -> Frame | None:
+        return next((frame for frame in reversed(self.stack(node)) if frame.user), None)
+
+    def locate(self, node: int) -> Location | None:
+        return self.location_of(self.user_frame(node))
+
+    def location_of(self, frame: Frame | None) -> Location | None:
+        return frame and self.location(frame.file, frame.line, frame.function)
+
+    def location(self, file: str, line: int, function: str = "") -> Location:
+        lines = self._lines.get(file, [])
+        nearby = range(max(line - _EXCERPT_LINES, 1), min(line + _EXCERPT_LINES, len(lines)) + 1)
+        return Location(self.short_path(file), line, function, tuple((n, lines[n - 1][:300]) for n in nearby))
+
+    def line_of(self, frame: Frame) -> str:
+        lines = self._lines.get(frame.file, [])
+        return lines[frame.line - 1].strip() if 0 < frame.line <= len(lines) else frame.code
+
+    def short_path(self, file: str) -> str:
+        path = PureWindowsPath(file) if "\\" in file else PurePosixPath(file)
+        if self.process.notebook and path.parent.name.startswith("ipykernel_"):
+            return f"cell-{path.stem[:6]}"
+        directory = self.process.directory
+        return path.relative_to(directory).as_posix() if directory and path.is_relative_to(directory) else file
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        return {source.path: source.text for source in self.log.all(Source)}
+
+    @cached_property
+    def _lines(self) -> dict[str, list[str]]:
+        return {path: text.removesuffix("\n").split("\n") for path, text in self.sources.items()}
+
+    @cached_property
+    def _nodes(self) -> tuple[list[int], list[int]]:
+        nodes = self.log.tables["nodes"]
+        return nodes["parent"].tolist(), nodes["frame"].tolist()
+
+    # Modules
+
+    def lineage(self, module: int) -> list[Module]:
+        """From the root down to the module."""
+        line: list[Module] = []
+        while module in self.modules and len(line) < len(self.modules):
+            line.append(self.modules[module])
+            module = line[-1].parent
+        return line[::-1]
+
+    def path(self, module: int) -> str:
+        """As in "DataParallel.module.down.0"."""
+        return ".".join(each.name if depth else each.kind for depth, each in enumerate(self.lineage(module)))
+
+    def name(self, module: int) -> str:
+        """The qualified name as named_modules() has it, or the class of a root."""
+        line = self.lineage(module)
+        return ".".join(each.name for each in line[1:]) or (line[0].kind if line else "?")
+
+    def kind(self, module: int) -> str:
+        return self.modules[module].kind if module in self.modules else "?"
+
+    def subtree(self, module: int) -> list[int]:
+        found = [module]
+        for each in found:
+            found += [child for child in self.children.get(each, ()) if child != module]
+        return found
+
+    @cached_property
+    def children(self) -> dict[int, list[int]]:
+        children: dict[int, list[int]] = {}
+        for module in self.modules.values():
+            children.setdefault(module.parent, []).append(module.id)
+        return children
+
+    @cached_property
+    def sites(self) -> dict[int, Site]:
+        return self.log.by_id(Site)
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        table = self.log.tables["calls"]
+        numbers, rows = np.unique(table["site"], return_inverse=True)
+        counts, works = (np.bincount(rows, table[column]).tolist() for column in ("count", "work"))
+        totals = zip(numbers.tolist(), counts, works, strict=True)
+        return [Call(self.sites[site], int(count), work) for site, count, work in totals if site in self.sites]
+
+    @cached_property
+    def work_by_device(self) -> dict[int, float]:
+        """Where compiled code hides every call, inferred from the devices of the optimizers' parameters."""
+        work: dict[int, float] = {}
+        for call in self.calls:
+            if call.work:
+                work[call.site.device] = work.get(call.site.device, 0) + call.work
+        if not work or (self.log.all(Compile) and max(work) < 0):
+            work = {device: 1.0 for steps in self.events_of("step") for device in steps.series.devices} or work
+        return work
+
+    # Progress
+
+    @cached_property
+    def events(self) -> list[Events]:
+        marks = self.log.tables["marks"]
+        order = np.argsort(marks["series"], kind="stable")
+        numbers, starts = np.unique(marks["series"][order], return_index=True)
+        series = self.log.by_id(Series)
+        return [
+            Events(series[number], marks["time"][rows], marks["count"][rows].astype(np.int64))
+            for number, rows in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False)
+            if number in series
+        ]
+
+    def events_of(self, *kinds: str) -> list[Events]:
+        return [events for events in self.events if events.series.kind in kinds]
+
+    @property
+    def trains(self) -> bool:
+        """Launchers and helpers import torch too."""
+        return bool(self.joined or self.log.all(Site) or self.log.all(Series))

@@ -1,0 +1,192 @@
+"""The GPU waits for data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuwatch.analysis import edits, syntax, words
+from gpuwatch.analysis.activities import Activity, classify
+from gpuwatch.analysis.cores import Cores
+from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.frameworks import framework_of, settings_call
+from gpuwatch.analysis.model import Finding
+from gpuwatch.analysis.program import Program
+from gpuwatch.analysis.rules.common import at
+from gpuwatch.analysis.rules.stalls import Stall, find_stall
+from gpuwatch.recording.facts import Frame, Loader
+
+_BUSY_WORKER = 0.6
+_POSITIONS = {"num_workers": 5, "pin_memory": 7}
+
+
+def loop_frame(program: Program, stack: int) -> Frame | None:
+    """The user's line that asked for the batch, and not a line of the dataset."""
+    frames = program.stack(stack)
+    depth = next((n for n, f in enumerate(frames) if classify([f])[0] == Activity.DATA_LOADING), len(frames))
+    return next((frame for frame in reversed(frames[:depth]) if frame.user), None)
+
+
+def _loop_and_loader(stall: Stall) -> tuple[Frame | None, Loader | None]:
+    program, samples = stall.program, stall.samples
+    lines = samples.hot_lines(stall.weights, lambda stack: loop_frame(program, stack))
+    loaders = program.log.by_id(Loader)
+    # The batch that arrives after a wait is the one that was waited for.
+    batches = [events for events in program.events_of("batch") if events.series.owner in loaders]
+    waited = stall.weights > 0
+    if len(batches) > 1:
+        due = np.array(
+            [np.append(each.times, np.inf)[np.searchsorted(each.times, samples.time[waited])] for each in batches]
+        )
+        batches = [batches[int(np.bincount(due.argmin(axis=0), stall.weights[waited]).argmax())]]
+    return lines[0][0] if lines else None, loaders[batches[0].series.owner] if batches else None
+
+
+def setting(program: Program, name: str) -> str:
+    return f"dataloader_{name}" if framework_of(program) == "trainer" else name
+
+
+def change_loader(program: Program, loader: Loader | None, **values: object) -> tuple[str, list[edits.Edit]]:
+    """Where to set these, in words, and the edits that do."""
+    named = {setting(program, name): value for name, value in values.items()}
+    what = words.listing(f"`{name}={value}`" for name, value in named.items())
+    if framework_of(program) == "trainer":
+        call, owner = settings_call(program), "the TrainingArguments"
+    else:
+        call, owner = loader and syntax.call_at(program, loader.stack, "DataLoader"), "the DataLoader"
+    text, changes = f"{what} to {owner}{at(call and call.location)}", edits.set_keywords(call, _POSITIONS, **named)
+    if loader and loader.spawns and not loader.workers and "num_workers" in values:
+        top = next(iter(program.user_frames(loader.loop_stack)), None)
+        if program.process.notebook:
+            return (
+                f"{text}. Workers are spawned here, so the dataset's class must be in a .py file that you import",
+                changes,
+            )
+        start = top and syntax.statement_at(program, top)
+        if guard := edits.guard_main(start) if start else []:
+            text += '. Workers are spawned here and import the script again, so it also needs an `if __name__ == "__main__":` guard'
+        changes = changes and changes + guard
+    return text, changes
+
+
+def _cores_phrase(cores: Cores) -> str:
+    shared = f", shared by {cores.ranks} ranks" * (cores.ranks > 1)
+    return f"{'The cgroup quota' if cores.by_quota else 'CPU affinity'} allows this job {cores.available:g} core{'s' * (cores.available != 1)}{shared}"
+
+
+def _dataset_line(stall: Stall) -> list[str]:
+    program = stall.program
+    fetching = stall.samples.seconds * (stall.samples.activity == Activity.DATA_LOADING) * stall.scope.rows
+
+    def inside(stack: int) -> Frame | None:
+        frame = program.user_frame(stack)
+        return None if frame == loop_frame(program, stack) else frame
+
+    lines = stall.samples.hot_lines(fetching, inside)[:1]
+    return [
+        f"The dataset's hottest line is {program.location_of(f)}: {words.code(program.line_of(f))}." for f, _ in lines
+    ]
+
+
+def input_starved(evidence: Evidence) -> Iterator[Finding]:
+    if (stall := find_stall(evidence, "input-starved")) is None:
+        return
+    program, cores, (loop, loader) = stall.program, evidence.cores(stall.program), _loop_and_loader(stall)
+    location, speedup = program.location_of(loop), stall.speedup
+    changes: list[edits.Edit] = []
+    if loader is None:
+        what, facts = "data", _dataset_line(stall)
+        fix = "Prepare the batches ahead of the loop, in other processes."
+    elif not loader.workers:
+        what = "a DataLoader with no workers"
+        loading = stall.samples.seconds[(stall.samples.activity == Activity.DATA_LOADING) & stall.scope.rows].sum()
+        share = float(loading) / stall.seconds
+        workers = min(max(math.ceil(1.5 * share * speedup), 2), cores.for_workers)
+        speedup = min(speedup, workers / share)
+        facts = [
+            f"With `{setting(program, 'num_workers')}=0`, the training thread loads each batch of `{loader.dataset}` itself, "
+            f"which takes {words.percent(share)} of its time.",
+            *_dataset_line(stall),
+            f"{_cores_phrase(cores)}.",
+        ]
+        where, changes = change_loader(program, loader, num_workers=workers)
+        fix = f"Pass {where}."
+    else:
+        busy = cores.worker_load is None or cores.worker_load >= _BUSY_WORKER
+        needed = math.ceil(loader.workers * speedup * 1.2)
+        # Workers that only wait need no core of their own.
+        workers = min(needed, cores.for_workers if busy else 4 * math.ceil(cores.available))
+        speedup = min(speedup, workers / loader.workers)
+        if cores.worker_load is None:
+            what, facts, advice = "a DataLoader whose workers cannot keep up", [], "Making each item cheaper helps too."
+        elif busy:
+            what = "a DataLoader whose workers are all busy"
+            facts = [
+                f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(cores.worker_load)} of a core."
+            ]
+            advice = (
+                f"Making an item of `{loader.dataset}` cheaper helps too: decode once and cache, or augment on the GPU."
+            )
+        else:
+            what = "a DataLoader whose workers themselves wait, on storage or the network"
+            disk = f" They were in a disk wait at {words.percent(cores.worker_on_disk)} of the polls, and read {words.size(cores.worker_reads)} a second."
+            facts = [
+                f"Each of its {words.count(loader.workers, 'worker')} used only {words.percent(cores.worker_load)} of a core."
+                + disk * bool(cores.worker_on_disk or cores.worker_reads)
+            ]
+            advice = "Copying the data to a local disk, or packing small files into shards, shortens the wait itself."
+        facts.append(f"{_cores_phrase(cores)}.")
+        where, changes = change_loader(program, loader, num_workers=workers)
+        more = workers > loader.workers
+        fix, changes = (f"Pass {where}. {advice}", changes) if more else (advice.replace(" too", ""), [])
+    doing = f"{at(location, 'at ')} waiting for {what}".strip()
+    yield stall.finding(doing, facts, speedup, fix=fix, location=location, diff=edits.diff(changes))
+
+
+def worker_respawn(evidence: Evidence) -> Iterator[Finding]:
+    if (stall := find_stall(evidence, "worker-respawn", occasions=1)) is None:
+        return
+    program, (loop, loader) = stall.program, _loop_and_loader(stall)
+    if loader is None:
+        return
+    restarts = max(sum(e.total - 1 for e in program.events_of("epoch") if e.series.owner == loader.id), 1)
+    where, changes = change_loader(program, loader, persistent_workers=True)
+    location = program.location_of(loop)
+    yield stall.finding(
+        f"{at(location, 'at ')} waiting for new DataLoader workers at the start of each epoch".strip(),
+        [
+            f"The loader of `{loader.dataset}` ended its {words.count(loader.workers, 'worker')} and started new ones "
+            f"{words.count(restarts, 'time')}. Each time, the GPU waited about "
+            f"{words.duration(float(stall.weights.sum()) / restarts)} for the first batch."
+        ],
+        stall.speedup,
+        fix=f"Pass {where}.",
+        location=location,
+        diff=edits.diff(changes),
+    )
+
+
+def cpu_limited(evidence: Evidence) -> Iterator[Finding]:
+    if (stall := find_stall(evidence, "cpu-limited")) is None:
+        return
+    program, cores, (loop, loader) = stall.program, evidence.cores(stall.program), _loop_and_loader(stall)
+    location = program.location_of(loop)
+    by_workers = bool(loader and loader.workers)
+    wanted = words.count(cores.workers, "loader worker") if by_workers else words.count(cores.threads, "torch thread")
+    enough = math.ceil(cores.available * stall.speedup)
+    fewer = (
+        f"More workers cannot help: `{setting(program, 'num_workers')}={cores.for_workers}` is all that these cores can run."
+        if by_workers
+        else f"Until then, set `OMP_NUM_THREADS={max(int(cores.available / cores.ranks), 1)}`."
+    )
+    yield stall.finding(
+        f"{at(location, 'at ')} waiting for work that has too few CPU cores".strip(),
+        [
+            f"{_cores_phrase(cores)}, and {cores.used:.1f} were in use. {'Each rank' if cores.ranks > 1 else 'It'} runs {wanted}."
+        ],
+        stall.speedup,
+        fix=f"Give the job about {enough} cores (Slurm's `--cpus-per-task`, Docker's `--cpus`), or do less on the CPU. {fewer}",
+        location=location,
+    )

@@ -1,0 +1,144 @@
+"""Decides whether a cause in the ledger costs enough, and surely enough, to be a finding."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuwatch.analysis import model, words
+from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.hardware import Board, titles
+from gpuwatch.analysis.ledger import Account
+from gpuwatch.analysis.model import Finding
+from gpuwatch.analysis.phases import Phase
+from gpuwatch.analysis.program import Program
+from gpuwatch.analysis.rules.common import ids
+from gpuwatch.analysis.samples import Samples
+
+NOTABLE, SEVERE = 0.1, 0.5
+_IN_PART_OF_RUN, _OF_WHOLE_RUN = 0.25, 0.05
+_SHORTEST_PART, _FEWEST_PROBES = 2.0, 30
+_WORTH_ESTIMATING = 1.05
+
+
+@dataclass
+class Scope:
+    """The part of a run in which a cost is notable."""
+
+    rows: np.ndarray
+    share: float  # of that part
+    phrase: str
+    gain_share: float  # of the time that a fix would shorten
+
+
+@dataclass
+class Stall:
+    cause: str
+    account: Account  # of the GPU that it costs the most
+    scope: Scope
+    boards: list[Board]
+
+    @property
+    def samples(self) -> Samples:
+        return self.account.samples
+
+    @property
+    def program(self) -> Program:
+        return self.samples.program
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.account.seconds_in(self.cause) * self.scope.rows
+
+    @property
+    def seconds(self) -> float:
+        return float(self.samples.seconds[self.scope.rows].sum())
+
+    @property
+    def steps(self) -> float:
+        steps, times = self.samples.phases.steps, self.samples.time[self.scope.rows]
+        if steps is None or not self.samples.steady[self.scope.rows].any():
+            return 0
+        return float(np.diff(steps.count_at(times[[0, -1]]))[0])
+
+    @property
+    def speedup(self) -> float:
+        return 1 / max(1 - self.scope.gain_share, 0.02)
+
+    def finding(self, doing: str, evidence: list[str], speedup: float | None, **details: Any) -> Finding:
+        """`doing` ends the title, as in "at train.py:36, waiting for data"."""
+        idle = float(self.account.all_idle[self.scope.rows].sum()) / self.seconds
+        part = self.scope.share / idle
+        how_much = "nearly all of it" if part >= 0.9 else "most of it" if part > 0.5 else f"{words.percent(part)} of it"
+        who = f"{self.account.board.title} was" if len(self.boards) == 1 else f"{titles(self.boards)} were"
+        lost, times = self.scope.share * self.seconds, self.samples.time[self.weights > 0]
+        per_step = (
+            f", {words.duration(lost / self.steps)} of each {words.duration(self.seconds / self.steps)} step"
+            if self.steps
+            else ""
+        )
+        cost = (
+            f"This cost {self.account.board.title} {words.percent(self.scope.share)} of {self.scope.phrase}: "
+            f"{words.duration(lost)} in all{per_step}."
+        )
+        return Finding(
+            id=self.cause,
+            severity="critical" if self.scope.gain_share >= SEVERE else "warning",
+            devices=ids(self.boards),
+            title=f"{who} idle {'up to ' * (len(self.boards) > 1)}{words.percent(idle)} of {self.scope.phrase}, {how_much} {doing}.",
+            evidence=[cost, *evidence],
+            share=self.scope.gain_share,
+            speedup=round(speedup, 2) if speedup and speedup >= _WORTH_ESTIMATING else None,
+            span=(float(times[0]), float(times[-1])),
+            **details,
+        )
+
+
+def find_stall(evidence: Evidence, cause: str, occasions: int = 2) -> Stall | None:
+    accounts = [account for account in evidence.accounts.values() if cause in account.causes]
+    scopes = {
+        each: scope for each in accounts if (scope := find_scope(each.samples, each.seconds_in(cause), occasions))
+    }
+    if not scopes:
+        return None
+    worst = max(scopes, key=lambda account: scopes[account].gain_share)
+    return Stall(cause, worst, scopes[worst], [account.board for account in scopes])
+
+
+def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | None:
+    """All of steady training; else its later part, for a fault that sets in; else evaluation."""
+    seconds, steady, evaluation = samples.seconds, samples.steady, samples.phase == Phase.EVALUATION
+
+    def share(rows: np.ndarray) -> float:
+        return float(lost[rows].sum(dtype=np.float64) / max(seconds[rows].sum(dtype=np.float64), 1e-9))
+
+    def is_notable(rows: np.ndarray, least: float, times: int) -> bool:
+        part, probes = share(rows), int(rows.sum())
+        if part < least or probes < _FEWEST_PROBES:
+            return False
+        # Probes are a sample, so the share must stand clear of its own noise.
+        sure = part - 2 * math.sqrt(max(part * (1 - part), 0) / probes) >= least / 2
+        return sure and samples.occasions(lost * rows) >= times
+
+    if not lost.any():
+        return None
+    excess = np.cumsum(((lost - NOTABLE * seconds) * steady)[::-1], dtype=np.float64)[::-1]
+    onset = int(excess.argmax())
+    late = steady & (np.arange(len(steady)) >= onset)
+    sets_in = (
+        excess[onset] > 0
+        and min(seconds[late].sum(), seconds[steady & ~late].sum()) >= _SHORTEST_PART
+        and share(steady & ~late) < NOTABLE / 2
+        and is_notable(late, _IN_PART_OF_RUN, occasions + 3)
+    )
+    if sets_in:
+        return Scope(late, share(late), f"the time from {words.duration(samples.time[onset])} on", share(late))
+    if is_notable(steady, NOTABLE, occasions):
+        return Scope(steady, share(steady), "the time", share(steady))
+    overall = share(evaluation) * float(seconds[evaluation].sum() / seconds[steady | evaluation].sum())
+    if overall >= _OF_WHOLE_RUN and is_notable(evaluation, _IN_PART_OF_RUN, occasions):
+        return Scope(evaluation, share(evaluation), f"the {model.EVALUATION} time", overall)
+    return None

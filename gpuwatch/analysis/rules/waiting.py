@@ -1,0 +1,187 @@
+"""The ranks wait for each other."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpuwatch.analysis import words
+from gpuwatch.analysis.activities import LAUNCHING, Activity
+from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.model import Finding
+from gpuwatch.analysis.pace import step_seconds
+from gpuwatch.analysis.program import Program
+from gpuwatch.analysis.rules.common import at, ids
+from gpuwatch.analysis.rules.loading import loop_frame
+from gpuwatch.analysis.rules.ranks import ranks_named
+from gpuwatch.analysis.rules.stalls import SEVERE, find_scope, find_stall
+from gpuwatch.analysis.standing import last_alive, last_progress, standing
+from gpuwatch.recording.facts import Frame, Traffic
+
+_NOTABLE_WAIT, _NOTABLE_TRAFFIC = 0.15, 0.2
+_FEWEST_DELAYS, _LEAST_SECONDS_LOST = 3, 0.3
+_QUIET_SECONDS = {True: 5.0, False: 8.0}  # by whether every rank waits in a collective
+_STUCK = 0.8
+
+
+def straggler(evidence: Evidence) -> Iterator[Finding]:
+    waits = evidence.waits
+    # A rank that is late only in its model's own work may just have had a slower turn on a shared CPU.
+    blame = {
+        p: seconds * (evidence.samples[p].activity != Activity.COMMUNICATION) for p, seconds in waits.holding_up.items()
+    }
+    totals = {program: float(seconds.sum()) for program, seconds in blame.items()}
+    if not totals or sum(totals.values()) < _LEAST_SECONDS_LOST:
+        return
+    late = max(totals, key=totals.__getitem__)
+    culprits = [program for program, total in totals.items() if total >= totals[late] / 2]
+    scopes = {
+        p: scope
+        for p, lost in waits.waiting.items()
+        if (scope := find_scope(evidence.samples[p], lost, _FEWEST_DELAYS))
+    }
+    if not scopes or sum(len(waits.delays[program]) for program in culprits) < _FEWEST_DELAYS:
+        return
+    scope = max(scopes.values(), key=lambda each: each.share)
+    samples, weights = evidence.samples[late], blame[late]
+    in_model = float(weights[np.isin(samples.activity, LAUNCHING)].sum()) > totals[late] / 2
+    always_the_same = totals[late] >= 0.8 * sum(totals.values())
+    if scope.share < _NOTABLE_WAIT or (in_model and not (always_the_same and scope.share >= 2 * _NOTABLE_WAIT)):
+        return
+    lines = samples.hot_lines(weights, lambda stack: loop_frame(late, stack))
+    frame = lines[0][0] if lines else None
+    location = late.location_of(frame)
+    activity = Activity(int(np.bincount(samples.activity, weights).argmax()))
+    waiting = [program for program in scopes if program is not late or len(culprits) > 1]
+    delays = waits.delays[late]
+    facts = [
+        f"Rank {late.rank} came last to {words.count(len(delays), 'collective')}, by {words.duration(float(np.mean(delays)))} on average.",
+        *(
+            f"While the others waited, it spent {words.percent(seconds / totals[late])} of the time at "
+            f"{late.location_of(each)}: {words.code(late.line_of(each))}."
+            for each, seconds in lines[:2]
+            if seconds > totals[late] / 5
+        ),
+    ]
+    if evidence.accounts:
+        facts.append(
+            "A GPU that waits in NCCL reads 100% busy in nvidia-smi, so the rank that looks idle is the cause."
+        )
+    fixes = {
+        Activity.DATA_LOADING: "Speed up that rank's data loading, or share the slow samples out evenly.",
+        Activity.SAVING: "Save less often, or in the background with `torch.distributed.checkpoint.async_save`.",
+    }
+    fix = fixes.get(
+        activity, "Every rank waits for what one does alone. Do it less often, or in another thread or process."
+    )
+    times = samples.time[weights > 0]
+    yield Finding(
+        id="straggler",
+        severity="critical" if scope.share >= SEVERE else "warning",
+        devices=ids(board for program in (*waiting, *culprits) for board in evidence.hardware.used(program)),
+        title=f"{words.sentence(ranks_named(waiting))} waited {words.percent(scope.share)} of {scope.phrase} for "
+        f"{ranks_named(culprits) if len(culprits) == 1 else 'whichever rank came last'}, held up{at(location) or ' in ' + activity.label}.",
+        evidence=facts,
+        fix="Give every rank the same amount of work: equal batch sizes and similar sequence lengths."
+        if in_model
+        else fix,
+        location=location,
+        share=scope.gain_share,
+        speedup=None if evidence.job.virtual else round(1 / max(1 - scope.gain_share, 0.02), 2),
+        span=(float(times[0]), float(times[-1])),
+    )
+
+
+def communication_bound(evidence: Evidence) -> Iterator[Finding]:
+    ranks = list(evidence.job.ranks.values())
+    if not ranks or not evidence.accounts:  # traffic between CPUs says nothing of what it would be between GPUs
+        return
+    fix = (
+        "Exchange less for each unit of compute: a larger batch, gradient accumulation under `no_sync()`, or "
+        "`bf16_compress_hook`. Check the links with `nvidia-smi topo -m` and `NCCL_DEBUG=INFO`."
+    )
+    if stall := find_stall(evidence, "communication-bound"):
+        lines = stall.samples.hot_lines(stall.weights)
+        location = stall.program.location_of(lines[0][0] if lines else None)
+        doing = f"{at(location, 'at ')} blocked in collectives".strip()
+        facts = ["Time spent waiting for a late rank is not counted in this."]
+        yield stall.finding(
+            doing, facts, stall.speedup, fix=f"Call this collective less often. {fix}", location=location
+        )
+        return
+    # The rank that arrives last waits for nobody, so its figure is the traffic's alone.
+    exposed = {
+        p: float(np.median([t.seconds - t.overlapped for t in p.log.all(Traffic)])) for p in ranks if p.log.all(Traffic)
+    }
+    if len(exposed) < len(ranks):
+        return
+    program = min(exposed, key=exposed.__getitem__)
+    reductions = [events for events in program.events_of("meeting") if events.series.label.startswith("gradients")]
+    period = reductions and step_seconds(reductions[0], evidence.samples[program].phases)
+    if not period or not _NOTABLE_TRAFFIC <= (share := exposed[program] / period) < 1:
+        return
+    yield Finding(
+        id="communication-bound",
+        severity="warning",
+        devices=ids(board for each in ranks for board in evidence.hardware.used(each)),
+        title=f"The ranks arrive together, and the all-reduce of gradients still holds them up for {words.percent(share)} of each step.",
+        evidence=[
+            f"By DDP's own timers, {words.duration(exposed[program])} of each {words.duration(period)} step is traffic "
+            f"that no compute hides, for {words.size(program.log.all(Traffic)[-1].gradient_bytes)} of gradients.",
+            "NVML counts that time as busy, and so does the ledger.",
+        ],
+        fix=fix,
+        location=program.locate(reductions[0].series.stack),
+        share=share,
+        speedup=round(1 / (1 - share), 2),
+    )
+
+
+def hang(evidence: Evidence) -> Iterator[Finding]:
+    job = evidence.job
+    samples = [evidence.samples[program] for program in job.ranks.values()]
+    if not samples or job.outcome == "finished":
+        return
+    since = max(map(last_progress, samples))
+    present = [each for each in samples if last_alive(each) > since + _QUIET_SECONDS[True] / 2]
+    if not present:
+        return
+    quiet = max(map(last_alive, present)) - since
+    standings = {each.program: standing(each, since) for each in present}
+    stuck = all(each.share >= _STUCK and not each.may_progress for each in standings.values())
+    waiting = [program for program, each in standings.items() if each.waits_for_peers]
+    steps = samples[0].phases.steps
+    usual = float(np.diff(steps.times).max()) if steps and len(steps.times) > 1 else 0.0
+    if not stuck or not waiting or quiet < max(_QUIET_SECONDS[len(waiting) == len(present)], 2 * usual):
+        return
+    places: dict[tuple[Frame | None, bool], list[Program]] = defaultdict(list)
+    for program, each in standings.items():
+        places[program.user_frame(each.stack), each.waits_for_peers].append(program)
+    # The odd one out is the likely cause: a rank that is not waiting, or else the smallest group.
+    ordered = sorted(places.items(), key=lambda pair: (pair[0][1], len(pair[1])))
+    facts = [
+        f"{words.sentence(ranks_named(programs))}: {'waiting' if waits else 'not in a collective, but'}"
+        f"{at(programs[0].location_of(frame))}{f', in {words.code(programs[0].line_of(frame))}' if frame else ''}, "
+        f"after {words.count(evidence.steps(programs[0]), 'step')}."
+        for (frame, waits), programs in ordered[:6]
+    ]
+    gone = [each.program for each in samples if each not in present]
+    facts += [f"{words.sentence(ranks_named(gone))} had already ended."] * bool(gone)
+    facts += [f"Nothing was recorded of {words.numbered('rank', job.missing_ranks)}."] * bool(job.missing_ranks)
+    (frame, _), odd = ordered[0]
+    location = odd[0].location_of(frame)
+    yield Finding(
+        id="hang",
+        severity="critical",
+        devices=ids(board for each in samples for board in evidence.hardware.used(each.program)),
+        title=f"No rank has made progress for {words.duration(quiet)}; {ranks_named(odd)} {'stands' if len(odd) == 1 else 'stand'}{at(location) or ' still'}.",
+        evidence=facts,
+        fix="Every rank must call the same collectives in the same order. Look for one under `if rank == 0`, and for ranks "
+        "with different numbers of batches.",
+        location=location,
+        span=(since, since + quiet),
+        explains_crash=job.outcome == "crashed",
+        corrupts_training=True,
+    )

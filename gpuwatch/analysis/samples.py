@@ -1,0 +1,117 @@
+"""A process's probes, each with the time that it stands for, its phase and what the host was doing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from gpuwatch.analysis.activities import LAUNCHING, Activity, classify
+from gpuwatch.analysis.phases import FEWEST_STEPS, Phase, Phases
+from gpuwatch.analysis.program import Program
+from gpuwatch.recording.facts import Frame, Loader
+from gpuwatch.recording.format import ANOTHER_THREAD_SAVES
+
+K = TypeVar("K", bound=Hashable)
+
+GIL_HELD = 0.0035  # Python hands the GIL over after 5 ms, so a probe this late found it in use
+VERY_LATE = 0.02  # and one this late was kept out by a long call into C
+_SHORTEST_SECONDS, _FEWEST_PROBES = 1.0, 30
+
+
+class Samples:
+    """Each array has a value for each probe. A probe stands for the time since the one before."""
+
+    def __init__(self, program: Program, phases: Phases) -> None:
+        self.program, self.phases = program, phases
+        self.table = program.log.tables["probes"]
+        self.time, self.late, self.stack = self.table["time"], self.table["late"], self.table["stack"]
+        self.edges = np.maximum.accumulate(np.concatenate([self.time[:1], self.time]))
+        self.seconds = np.diff(self.edges).astype(np.float32)
+        self.phase = phases.at(self.time - self.seconds / 2)
+        self.steady = self.phase == Phase.STEADY
+
+        kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE
+        for stack in np.flatnonzero(np.bincount(self.stack[self.stack >= 0])).tolist():
+            kinds[stack] = classify(program.stack(stack))
+        self.activity = kinds[self.stack, (self.late > GIL_HELD).astype(np.int8)]
+        # Launching a kernel never holds the GIL for long: what did has just ended, on the line before.
+        self.just_after = (self.late > VERY_LATE) & np.isin(kinds[self.stack, 0], LAUNCHING)
+        self.activity[self.just_after] = Activity.OTHER_PYTHON
+        in_other_thread = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
+        self.activity[in_other_thread] = Activity.SAVING
+        collections = program.log.tables["collections"]
+        self.collecting = self.overlap(collections["time"], collections["time"] + collections["seconds"])
+
+    def overlap(self, starts: np.ndarray, ends: np.ndarray, density: np.ndarray | float = 1.0) -> np.ndarray:
+        """The seconds of each probe's time that lie in these intervals, which are in order and apart."""
+        if not len(starts) or not len(self.time):
+            return np.zeros(len(self.time), np.float32)
+        totals = np.cumsum((ends - starts) * density)
+        knots = np.column_stack([starts, ends]).ravel()
+        values = np.column_stack([totals - (ends - starts) * density, totals]).ravel()
+        return np.diff(np.interp(self.edges, knots, values)).astype(np.float32)
+
+    def sum_between(self, weights: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        if not len(self.time):
+            return np.zeros(len(starts))
+        totals = np.concatenate([[0], np.cumsum(weights, dtype=np.float64)])
+        return np.interp(ends, self.edges, totals) - np.interp(starts, self.edges, totals)
+
+    @cached_property
+    def long_enough(self) -> bool:
+        steps = self.phases.steps
+        few_steps = steps is not None and 2 < steps.total < FEWEST_STEPS
+        enough = self.seconds[self.steady].sum() >= _SHORTEST_SECONDS and self.steady.sum() >= _FEWEST_PROBES
+        return bool(enough and not few_steps)
+
+    @cached_property
+    def awaiting_new_workers(self) -> np.ndarray:
+        """Whether a probe fell between the start of an epoch and its first batch, from workers started for it."""
+        loaders, waiting = self.program.log.by_id(Loader), np.zeros(len(self.time), bool)
+        batches = {events.series.owner: events.times for events in self.program.events_of("batch")}
+        for epochs in self.program.events_of("epoch"):
+            loader, times = loaders.get(epochs.series.owner), batches.get(epochs.series.owner)
+            if loader and loader.workers and not loader.persistent and times is not None:
+                following = np.searchsorted(times, epochs.times)
+                inside = (following > 0) & (following < len(times))
+                # From the last batch of the epoch before, since the old workers take time to end.
+                gaps = np.unique(following[inside])
+                waiting |= self.overlap(times[gaps - 1], times[gaps]) > self.seconds / 2
+        return waiting
+
+    def by_stack(self, weights: np.ndarray) -> dict[int, float]:
+        totals = np.bincount(self.stack + 1, weights)
+        return {int(node) - 1: float(totals[node]) for node in np.flatnonzero(totals > 0)}
+
+    def rank_by(self, weights: np.ndarray, key: Callable[[int], K | None]) -> list[tuple[K, float]]:
+        """Adds up the weights by what `key` makes of each stack, heaviest first."""
+        totals: dict[K, float] = defaultdict(float)
+        for stack, seconds in self.by_stack(weights).items():
+            if (name := key(stack)) is not None:
+                totals[name] += seconds
+        return sorted(totals.items(), key=lambda pair: -pair[1])
+
+    def hot_lines(
+        self, weights: np.ndarray, pick: Callable[[int], Frame | None] | None = None
+    ) -> list[tuple[Frame, float]]:
+        """The user's lines, heaviest first. A line's frames, which differ by expression, count as its heaviest."""
+        lines: dict[tuple[str, int], tuple[Frame, float]] = {}
+        for frame, seconds in self.rank_by(weights, pick or self.program.user_frame):
+            first, total = lines.get((frame.file, frame.line), (frame, 0.0))
+            lines[frame.file, frame.line] = first, total + seconds
+        return sorted(lines.values(), key=lambda pair: -pair[1])
+
+    def hot_modules(self, weights: np.ndarray) -> list[tuple[int, float]]:
+        totals = np.bincount(self.table["module"] + 1, weights)[1:]
+        return [(int(module), float(totals[module])) for module in np.argsort(-totals) if totals[module] > 0]
+
+    def occasions(self, weights: np.ndarray) -> int:
+        """On how many separate occasions the weights are above 0: what happens once is set-up, not a pattern."""
+        rows, steps = np.flatnonzero(weights > 0), self.phases.steps
+        if steps is None or (self.phase[rows] == Phase.EVALUATION).any():
+            return int((np.diff(rows, prepend=-2) > 1).sum())
+        return len(np.unique(steps.count_at(self.time[rows]).astype(int)))

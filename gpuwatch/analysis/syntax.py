@@ -1,0 +1,127 @@
+"""Finds constructs in the user's recorded source. It is parsed and never run."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from gpuwatch.analysis.model import Location
+from gpuwatch.analysis.program import Program
+from gpuwatch.recording.facts import Frame
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A node of one of the user's files."""
+
+    program: Program
+    file: str
+    node: Any
+
+    @property
+    def location(self) -> Location:
+        return self.program.location(self.file, self.node.lineno)
+
+    @property
+    def text(self) -> str:
+        return ast.get_source_segment(self.program.sources[self.file], self.node) or ""
+
+    def at(self, node: ast.AST) -> Piece:
+        return Piece(self.program, self.file, node)
+
+    def ancestors(self) -> Iterator[Piece]:
+        parents, node = _parents(self.program.sources[self.file]), self.node
+        while node := parents.get(node):
+            yield self.at(node)
+
+    def enclosing(self, *kinds: type) -> Piece | None:
+        return next((each for each in (self, *self.ancestors()) if isinstance(each.node, kinds)), None)
+
+    def keyword(self, name: str) -> ast.keyword | None:
+        return next((keyword for keyword in self.node.keywords if keyword.arg == name), None)
+
+
+@lru_cache(maxsize=64)
+def parse(text: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):  # a cell's magics, or a newer Python's syntax
+            return ast.Module([], [])
+
+
+@lru_cache(maxsize=64)
+def _parents(text: str) -> dict[ast.AST, ast.AST]:
+    return {child: parent for parent in ast.walk(parse(text)) for child in ast.iter_child_nodes(parent)}
+
+
+def find(program: Program, test: Callable[[Any], object], file: str | None = None) -> list[Piece]:
+    """In the order of the source."""
+    files = {path: text for path, text in program.sources.items() if file in (None, path)}
+    found = [Piece(program, path, node) for path, text in files.items() for node in _parents(text) if test(node)]
+    return sorted(found, key=lambda piece: (piece.file, piece.node.lineno, piece.node.col_offset))
+
+
+def callee(node: ast.AST) -> str:
+    """The last part of the called name, or "" if the node is no call."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", None) or getattr(function, "id", "")
+
+
+def calls_to(program: Program, *names: str) -> list[Piece]:
+    return find(program, lambda node: callee(node).endswith(names))
+
+
+def call_at(program: Program, stack: int, *names: str) -> Piece | None:
+    """The call of one of these names that a stack ran. With no stack, the only one in the source."""
+    calls, frame = calls_to(program, *names), program.user_frame(stack)
+    if frame:
+        calls = [each for each in calls if each.file == frame.file and _covers(each.node, frame.line)]
+        calls = [each for each in calls if each.text.split() == frame.code.split()] or calls
+    return calls[0] if len(calls) == 1 else None
+
+
+def statement_at(program: Program, frame: Frame) -> Piece | None:
+    statements = find(program, lambda node: isinstance(node, ast.stmt) and _covers(node, frame.line), frame.file)
+    return statements[-1] if statements else None
+
+
+def class_at(program: Program, frame: Frame) -> Piece | None:
+    statement = statement_at(program, frame)
+    return statement and statement.enclosing(ast.ClassDef)
+
+
+def statement_before(statement: Piece) -> Piece | None:
+    """What ran just before: the statement above, or the last one of the loop around it."""
+    parent = next(statement.ancestors())
+    for block in (getattr(parent.node, name, ()) for name in ("body", "orelse", "finalbody")):
+        if statement.node in block:
+            index = block.index(statement.node)
+            return statement.at(block[index - 1]) if index or isinstance(parent.node, (ast.For, ast.While)) else None
+    return None
+
+
+def assignment_to(program: Program, owner: str, attribute: str) -> Piece | None:
+    """The one `self.attribute = ...` of a class, or failing that, of the whole source."""
+    target = f"self.{attribute}"
+    found = find(
+        program, lambda node: isinstance(node, ast.Assign) and list(map(ast.unparse, node.targets)) == [target]
+    )
+    own = [each for each in found if (kind := each.enclosing(ast.ClassDef)) and kind.node.name == owner]
+    return (own or found)[0] if len(own or found) == 1 else None
+
+
+def assigned_name(call: Piece | None) -> str | None:
+    statement = call and call.enclosing(ast.stmt)
+    if statement and isinstance(statement.node, ast.Assign) and not isinstance(statement.node.targets[0], ast.Tuple):
+        return ast.unparse(statement.node.targets[0])
+    return None
+
+
+def _covers(node: Any, line: int) -> bool:
+    return node.lineno <= line <= node.end_lineno

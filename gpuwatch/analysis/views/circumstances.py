@@ -1,0 +1,141 @@
+"""The run's circumstances: its hosts, its ranks, its crash, and what could not be measured."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections import defaultdict
+
+from gpuwatch.analysis import words
+from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.hardware import mask_of, titles
+from gpuwatch.analysis.job import Job
+from gpuwatch.analysis.model import Crash, Host, RankRow
+from gpuwatch.analysis.program import Program
+from gpuwatch.analysis.standing import standing
+from gpuwatch.recording.facts import NONE, Driver, Missing, Torch
+
+_MOST_RANK_ROWS = 16
+_NOTABLE_OFFSET = 0.05
+
+
+def hosts(job: Job) -> list[Host]:
+    by_host: dict[str, list[Program]] = defaultdict(list)
+    for each in (*job.programs, *job.everyone):
+        by_host[each.host].append(each)
+    return [Host(name=name, facts=_facts(job, programs)) for name, programs in by_host.items()]
+
+
+def _facts(job: Job, programs: list[Program]) -> dict[str, str]:
+    first, process = programs[0], programs[0].process
+    torch = first.log.last(Torch)
+    driver = next(filter(None, (each.log.last(Driver) for each in programs)), None)
+    mask, offset = mask_of(first), job.clock_offsets.get(first.host, 0)
+    facts = {
+        "Driver": driver
+        and f"{driver.version}{f', CUDA up to {driver.cuda // 1000}.{driver.cuda % 1000 // 10}' if driver.cuda else ''}",
+        "torch": torch and f"{torch.version}, {f'built for CUDA {torch.cuda}' if torch.cuda else 'built without CUDA'}",
+        "CPU cores": f"{process.cores}{f', with a cgroup quota of {process.quota:g}' if process.quota else ''}",
+        **process.versions,
+        **{name: value for name, value in process.environment.items() if name.startswith(("CUDA", "OMP", "SLURM_JOB"))},
+        "CUDA_VISIBLE_DEVICES": "not set" if mask is None else mask or "empty",
+        "Clock": f"{offset:+.2f} s from the first host's, corrected for" * (abs(offset) >= _NOTABLE_OFFSET),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def crash(job: Job) -> Crash | None:
+    if job.outcome != "crashed":
+        return None
+    program = job.crashed
+    if program is None or program.raised is None:
+        code = job.exit_code or 0
+        if code < 0:
+            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+            return Crash(kind=name, message="The process was ended by this signal.", location=None)
+        return Crash(kind="Exit code", message=str(code), location=None)
+    raised = program.raised
+    # An error from a replica or a worker ends with the original one, after its traceback.
+    lines = raised.message.strip().split("\n")
+    again = next((n for n, line in reversed(list(enumerate(lines))) if re.match(r"[\w.]+(Error|Exception): ", line)), 0)
+    message = "\n".join(lines[again:]).removeprefix(f"{raised.kind}: ")
+    location = (raised.replica_stack != NONE and program.locate(raised.replica_stack)) or program.locate(raised.stack)
+    return Crash(
+        kind=raised.kind, message=message[:1000], location=location, rank=program.rank if program.world > 1 else None
+    )
+
+
+def ranks(evidence: Evidence) -> list[RankRow]:
+    job = evidence.job
+    alike: dict[tuple[object, ...], tuple[RankRow, list[int]]] = {}
+    for rank, program in job.ranks.items():
+        samples, waited = evidence.samples[program], evidence.waits.waiting.get(program)
+        state = "running" if job.running else "stopped"
+        if program.has_ended:
+            state = "finished" if not program.raised else "crashed" if job.outcome == "crashed" else "stopped"
+        elif job.outcome == "finished":
+            state = "finished"
+        row = RankRow(title="", state=state, steps=evidence.steps(program))
+        if waited is not None and samples.long_enough:
+            row.waiting_share = float(waited[samples.steady].sum() / samples.seconds[samples.steady].sum())
+        if state != "finished":
+            stands = standing(samples)
+            row.activity = stands.activity.label
+            row.location = program.locate(
+                program.raised.stack if program.raised and state == "crashed" else stands.stack
+            )
+        steps = None if job.running else row.steps
+        key = state, steps, str(row.location), row.activity, round((row.waiting_share or 0) * 5)
+        alike.setdefault(key, (row, []))[1].append(rank)
+    if job.missing_ranks:
+        alike[()] = RankRow(title="", state="missing"), job.missing_ranks
+    for row, members in alike.values():
+        row.title = words.numbered("rank", members)
+    ordered = sorted(alike.values(), key=lambda pair: len(pair[1]))
+    kept = [*ordered[: _MOST_RANK_ROWS - 1], *ordered[_MOST_RANK_ROWS - 1 :][-1:]]
+    return [row for row, _ in sorted(kept, key=lambda pair: pair[1][0])]
+
+
+def notes(evidence: Evidence) -> list[str]:
+    job, said = evidence.job, []
+    if job.virtual:
+        said.append("This was a dry run on virtual GPUs: it shows placement, and says nothing about GPU time.")
+    if job.running:
+        said.append(f"The job is still running; this covers its first {words.duration(job.seconds)}.")
+    if not job.scripts:
+        said.append(
+            "No process imported torch under gpuwatch. Python's -I and -E options, or a reset PYTHONPATH, keep it out."
+        )
+    elif evidence.lead and not job.virtual and evidence.lead.trains and not evidence.samples[evidence.lead].long_enough:
+        said.append("The run was too short to judge timing: that takes a second of steady steps or more.")
+    said += [
+        f"The rule `{name}` failed, which is a bug in gpuwatch: {error!r}"
+        for name, error in evidence.failed_rules.items()
+    ]
+    if job.missing_ranks:
+        said.append(f"There is no recording of {words.numbered('rank', job.missing_ranks)} of {job.world}.")
+    if job.restarted:
+        said.append(
+            f"{words.sentence(words.numbered('rank', (p.rank or 0 for p in job.restarted)))} restarted; this covers the last attempt."
+        )
+    return said
+
+
+def not_measured(evidence: Evidence) -> list[str]:
+    job = evidence.job
+    said = [
+        f"{words.sentence(each.what)}: {each.why}." for program in job.everyone for each in program.log.all(Missing)
+    ]
+    if job.virtual:
+        said.append(
+            "Utilization, power and clocks: the GPUs were virtual. Memory counts tensors only, and is a lower bound."
+        )
+    elif unread := [board for board in evidence.hardware.boards if not board.hidden and not board.read_by]:
+        said.append(f"NVML's readings of {titles(unread)}: it lists no card with that UUID.")
+    if not job.running:
+        for program in [each for each in job.programs if not each.has_ended][:4]:
+            who = f"rank {program.rank}" if program.world > 1 else f"process {program.process.pid}"
+            said.append(
+                f"Whatever {who} did after {words.duration(program.end)}: its recording ends there, unfinished."
+            )
+    return list(dict.fromkeys(said))

@@ -1,0 +1,86 @@
+"""Sums probes into flame graphs and lists of hot lines."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuwatch.analysis import words
+from gpuwatch.analysis.activities import Activity
+from gpuwatch.analysis.model import FlameNode, HostLine, HostTime
+from gpuwatch.analysis.program import Program
+from gpuwatch.analysis.samples import Samples
+from gpuwatch.recording.facts import Frame
+
+_THINNEST, _DEEPEST, _LISTED = 0.002, 60, 8
+_PLUMBING = re.compile(r"(call_impl(\.<locals>\.inner)?|^inner|decorate_context|^_run_(module_as_main|code))$")
+
+
+@dataclass
+class _Node:
+    user: bool = False
+    by_cause: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    children: dict[str, _Node] = field(default_factory=dict)
+
+
+def flame(samples: Samples, weights: dict[str, np.ndarray], label: str) -> FlameNode | None:
+    """`weights` has each probe's seconds, by cause."""
+    program, root = samples.program, _Node()
+    for cause, seconds in weights.items():
+        for stack, total in samples.by_stack(seconds).items():
+            node = root
+            node.by_cause[cause] += total
+            frames = [frame for frame in program.stack(stack) if frame.user or not _PLUMBING.search(frame.function)]
+            for frame in frames[:_DEEPEST]:
+                node = node.children.setdefault(_label(program, frame), _Node(frame.user))
+                node.by_cause[cause] += total
+    return _freeze(label, root, _THINNEST * sum(root.by_cause.values())) if root.by_cause else None
+
+
+def _label(program: Program, frame: Frame) -> str:
+    file = program.short_path(frame.file) if frame.user else re.sub(r".*(-packages|python[\d.]+)[/\\]", "", frame.file)
+    return f"{frame.function} ({file}:{frame.line})"
+
+
+def _freeze(label: str, node: _Node, thinnest: float) -> FlameNode:
+    children = [
+        _freeze(name, child, thinnest)
+        for name, child in node.children.items()
+        if sum(child.by_cause.values()) >= thinnest
+    ]
+    cause = max(node.by_cause, key=node.by_cause.__getitem__)
+    return FlameNode(
+        label, sum(node.by_cause.values()), cause, node.user, sorted(children, key=lambda child: -child.seconds)
+    )
+
+
+def modules_during(samples: Samples, weights: np.ndarray) -> list[HostLine]:
+    program, total = samples.program, float(samples.seconds[samples.steady].sum())
+    hot = samples.hot_modules(weights)[:_LISTED]
+    return [HostLine(f"{program.name(module)} ({program.kind(module)})", seconds / total) for module, seconds in hot]
+
+
+def host_time(samples: Samples) -> HostTime | None:
+    if not samples.long_enough:
+        return None
+    program, steady = samples.program, samples.seconds * samples.steady
+    collecting = np.minimum(samples.collecting, steady)
+    weights = {each.label: (steady - collecting) * (samples.activity == each) for each in Activity}
+    weights[Activity.GARBAGE_COLLECTION.label] = collecting
+    totals = {label: float(seconds.sum(dtype=np.float64)) for label, seconds in weights.items() if seconds.any()}
+    total, graph = sum(totals.values()), flame(samples, weights, "steady training")
+    lines = []
+    for frame, seconds in samples.hot_lines(steady)[:_LISTED]:
+        stacks = [
+            s
+            for s in samples.by_stack(steady)
+            if (f := program.user_frame(s)) and (f.file, f.line) == (frame.file, frame.line)
+        ]
+        activity = Activity(int(np.bincount(samples.activity, steady * np.isin(samples.stack, stacks)).argmax()))
+        label = f"{program.location_of(frame)} {words.code(program.line_of(frame), 70)}"
+        lines.append(HostLine(label, seconds / total, activity.label))
+    activities = {label: seconds / total for label, seconds in sorted(totals.items(), key=lambda pair: -pair[1])}
+    return graph and HostTime(activities=activities, lines=lines, flame=graph)

@@ -1,0 +1,159 @@
+"""Each GPU's answer, and the folding of GPUs that fared alike."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from gpuwatch.analysis import model, words
+from gpuwatch.analysis.catalog import PLACEMENT
+from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.hardware import Board, mask_of, titles
+from gpuwatch.analysis.ledger import OTHER_GPU, shares_by_nvml, whole_run
+from gpuwatch.analysis.model import Finding, Gpu
+from gpuwatch.analysis.phases import Phases, find_phases
+from gpuwatch.analysis.rules.common import what_was_seen
+
+_UNFOLDED, _MOST_GROUPS = 4, 12
+_ALIKE = 0.1  # ledgers that differ by less, in every entry
+_WORTH_A_WORD = 0.15
+_CAUSE_PHRASES = {
+    model.UNEXPLAINED: "for no reason that was seen",
+    model.WAITING_ON_PEERS: "waiting for other ranks",
+}
+
+
+def phases_of(evidence: Evidence, board: Board) -> Phases:
+    program = next(iter(board.workers), evidence.lead)
+    return evidence.samples[program].phases if program else find_phases(evidence.job.everyone[0], evidence.job.seconds)
+
+
+def placement_cause(board: Board, findings: list[Finding]) -> str:
+    """The ledger entry for the time in which a GPU had no work because of where the modules ran."""
+    causes = (*PLACEMENT, "other-process")
+    return next((f.id for f in findings if board.id in f.devices and f.id in causes), model.UNEXPLAINED)
+
+
+def describe_gpu(evidence: Evidence, board: Board, findings: list[Finding]) -> Gpu:
+    gpu = Gpu(
+        id=board.id,
+        label=board.label,
+        title=board.title,
+        host=board.host,
+        uuid=None if evidence.job.virtual else board.uuid,
+        name=board.name,
+        card_index=board.card_index,
+        ranks=[program.rank for program in board.workers if program.rank is not None and program.world > 1],
+        state="hidden" if board.hidden else "working" if board.workers else "idle",
+        module_calls=board.module_calls,
+        memory_total=None if evidence.job.virtual else board.memory,
+        memory_peak=board.memory_peak,
+        power_mean=_mean(board, "power"),
+        clock_mean=_mean(board, "clock"),
+    )
+    if board.hidden:
+        gpu.status, gpu.sentence = "hidden", _why_hidden(evidence, board)
+        return gpu
+    if shares := _shares(evidence, board, placement_cause(board, findings)):
+        gpu.ledger = whole_run(shares, phases_of(evidence, board))
+        gpu.busy_share, gpu.idle_by_cause = shares[model.BUSY], {k: v for k, v in shares.items() if k != model.BUSY}
+    if gpu.busy_share is None:
+        gpu.status = "used" if board.workers else "no work"
+    else:
+        gpu.status = (
+            f"busy {words.percent(gpu.busy_share)}"
+            if gpu.busy_share >= 0.5
+            else f"idle {words.percent(1 - gpu.busy_share)}"
+        )
+    own = [
+        f
+        for f in findings
+        if board.id in f.devices and (f.severity != "info" or not board.workers or f.id in PLACEMENT)
+    ]
+    gpu.finding, gpu.sentence = (own[0].id, own[0].title) if own else (None, _without_finding(evidence, board, gpu))
+    return gpu
+
+
+def _mean(board: Board, column: str) -> float | None:
+    values = board.readings.get(column, np.zeros(0)).astype(np.float64)
+    return float(np.nanmean(values)) if np.isfinite(values).any() else None
+
+
+def _shares(evidence: Evidence, board: Board, placement: str) -> dict[str, float] | None:
+    if account := evidence.accounts.get(board):
+        shares, renamed = account.shares, OTHER_GPU
+    elif board.workers and not evidence.samples[board.workers[0]].long_enough:
+        return None
+    elif by_nvml := shares_by_nvml(board, phases_of(evidence, board)):
+        shares, renamed = by_nvml, "" if board.workers else model.UNEXPLAINED
+        if board.others and not board.workers:  # the work that NVML saw was not this run's
+            shares = {model.BUSY: 0.0, model.UNEXPLAINED: 1.0}
+    else:
+        return None
+    named: dict[str, float] = defaultdict(float)
+    for entry, share in shares.items():
+        named[placement if entry == renamed else entry] += share
+    return {entry: share for entry, share in named.items() if share or entry == model.BUSY}
+
+
+def _why_hidden(evidence: Evidence, board: Board) -> str:
+    if board.mig:
+        return "In MIG mode: CUDA sees its slices, which NVML has no utilization for."
+    masks = {
+        mask_of(program) for program in evidence.job.programs or evidence.job.launchers if program.host == board.host
+    }
+    return f"Hidden from this run{f' by `CUDA_VISIBLE_DEVICES={next(iter(masks))}`' * (len(masks) == 1 and masks != {None})}."
+
+
+def _without_finding(evidence: Evidence, board: Board, gpu: Gpu) -> str:
+    if not board.workers:
+        if (gpu.busy_share or 0) >= _WORTH_A_WORD:
+            return "Busy with work that is in no module call, such as plain tensor operations."
+        return " ".join(["Idle, and no rule explains why.", *what_was_seen(evidence, [board])])
+    ran = (
+        f"Ran {words.count(board.module_calls, 'observed module call')}."
+        if board.module_calls
+        else "Held this run's tensors."
+    )
+    if not gpu.idle_by_cause:
+        return ran
+    cause, share = max(gpu.idle_by_cause.items(), key=lambda pair: pair[1])
+    if 1 - (gpu.busy_share or 0) < _WORTH_A_WORD:
+        return "Kept busy."
+    phrase = _CAUSE_PHRASES.get(cause, f"under `{cause}`, too little or too seldom for a finding")
+    return f"{ran} Idle {words.percent(share)} of the time {phrase}."
+
+
+def fold(evidence: Evidence, gpus: dict[Board, Gpu]) -> list[list[Board]]:
+    if len(gpus) <= _UNFOLDED:
+        return [[board] for board in gpus]
+    tolerance = _ALIKE
+    while len(groups := _cluster(evidence, gpus, tolerance)) > _MOST_GROUPS and tolerance < 1:
+        tolerance *= 2
+    return groups
+
+
+def _cluster(evidence: Evidence, gpus: dict[Board, Gpu], tolerance: float) -> list[list[Board]]:
+    def traits(board: Board) -> dict[str, float]:
+        program = next(iter(board.workers), None)
+        held_up = evidence.waits.holding_up.get(program) if program else None
+        lateness = 0.0 if held_up is None else float(held_up.sum()) / evidence.job.seconds
+        return {"late": lateness, model.BUSY: gpus[board].busy_share or 0, **(gpus[board].idle_by_cause or {})}
+
+    groups: list[tuple[tuple[object, ...], dict[str, float], list[Board]]] = []
+    for board, gpu in gpus.items():
+        kind, own = (gpu.state, gpu.finding, gpu.busy_share is None), traits(board)
+        for other_kind, other, members in groups:
+            if kind == other_kind and all(abs(own.get(k, 0) - other.get(k, 0)) <= tolerance for k in own | other):
+                members.append(board)
+                break
+        else:
+            groups.append((kind, own, [board]))
+    return [members for _, _, members in groups]
+
+
+def group_title(boards: list[Board], gpus: dict[Board, Gpu]) -> str:
+    ranks = [rank for board in boards for rank in gpus[board].ranks]
+    name = f"{len(boards)} hidden cards" if len(boards) > 2 and boards[0].hidden else titles(boards)
+    return f"{name} ({words.numbered('rank', ranks)})" if ranks else name

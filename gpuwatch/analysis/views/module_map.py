@@ -1,0 +1,134 @@
+"""The module tree against the devices, with alike siblings folded."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from gpuwatch.analysis import words
+from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.hardware import Board
+from gpuwatch.analysis.model import Cell, Location, ModuleMap, ModuleRow
+from gpuwatch.analysis.program import Program
+from gpuwatch.recording.facts import CPU, Observation
+
+_MOST_ROWS, _FEWEST_FOLDED = 1500, 3
+_CPU_COLUMN = "CPU"
+
+
+@dataclass(eq=False)
+class _Branch:
+    name: str
+    kind: str
+    cells: dict[str, Cell] = field(default_factory=dict)
+    children: dict[object, _Branch] = field(default_factory=dict)
+    wrapper: str | None = None
+    location: Location | None = None
+    likeness: int = 0  # equal for branches of the same build that ran in the same places
+
+
+def module_map(evidence: Evidence, columns: dict[str, Board]) -> ModuleMap:
+    """`columns` has the GPU that stands for each group."""
+    programs = dict.fromkeys(
+        [*filter(None, [evidence.lead]), *(p for board in columns.values() for p in board.workers[:8])]
+    )
+    column_of = {board: title for title, board in columns.items()}
+    top = _Branch("", "")
+    for program in programs:
+        titles = {index: column_of.get(board) for index, board in evidence.hardware.visible(program).items()}
+        _graft(top, program, titles | {CPU: _CPU_COLUMN})
+    _prune(top)
+    rows: list[ModuleRow] = []
+    _flatten(top, "", 0, rows)
+    used_cpu = any(_CPU_COLUMN in row.cells for row in rows)
+    observations = [each for program in programs if (each := program.log.last(Observation))]
+    note = "Every module call was observed."
+    if any(each.sampled for each in observations):
+        note = (
+            "Module calls were observed in the first steps and sampled after that. Wrappers' own calls are all counted."
+        )
+    if any(each.compiled for each in observations):
+        note = "Calls inside compiled code cannot be seen: a compiled module's device is inferred from its parameters."
+    return ModuleMap(
+        columns=[*columns, *[_CPU_COLUMN] * used_cpu],
+        rows=rows[:_MOST_ROWS],
+        omitted=max(len(rows) - _MOST_ROWS, 0),
+        note=note,
+    )
+
+
+def _graft(top: _Branch, program: Program, columns: dict[int, str | None]) -> None:
+    branches: dict[int, _Branch] = {}
+    roots: Counter[str] = Counter()
+    for root in (module for module in program.modules.values() if module.parent not in program.modules):
+        roots[root.kind] += 1
+        branches[root.id] = top.children.setdefault((root.kind, roots[root.kind]), _Branch(root.kind, root.kind))
+        for module in map(program.modules.__getitem__, program.subtree(root.id)[1:]):
+            siblings = branches[module.parent].children
+            branches[module.id] = siblings.setdefault((module.name, module.kind), _Branch(module.name, module.kind))
+    for wrapper in program.wrappers.values():
+        if wrapper.module in branches:
+            unused = "never called" if wrapper.device_ids or wrapper.ranks else "no GPU to use"
+            branches[wrapper.module].wrapper = (
+                f"called {words.count(wrapper.calls, 'time')}" if wrapper.calls else unused
+            )
+    locations: dict[int, Location | None] = {}
+    for call in program.calls:
+        site, column = call.site, columns.get(call.site.device)
+        if column and (branch := branches.get(site.module)):
+            cell = branch.cells.setdefault(column, Cell(0, 0, site.shape))
+            cell.calls += call.count
+            cell.outside_wrapper += call.count * (site.bypassed >= 0 and site.device >= 0)
+            if site.stack not in locations:
+                location = program.locate(site.stack)
+                locations[site.stack] = location and Location(location.file, location.line, location.function)
+            branch.location = branch.location or locations[site.stack]
+
+
+def _prune(branch: _Branch) -> bool:
+    """Drops the models that never ran, and returns whether anything here did."""
+    ran = {key: _prune(child) for key, child in branch.children.items()}
+    if not branch.kind:
+        branch.children = {key: child for key, child in branch.children.items() if ran[key]}
+    places = tuple((column, cell.outside_wrapper > 0) for column, cell in sorted(branch.cells.items()))
+    branch.likeness = hash(
+        (branch.kind, places, branch.wrapper, *((c.name, c.likeness) for c in branch.children.values()))
+    )
+    return bool(branch.cells or branch.wrapper) or any(ran.values())
+
+
+def _flatten(parent: _Branch, prefix: str, depth: int, rows: list[ModuleRow], twins: tuple[_Branch, ...] = ()) -> None:
+    """`twins` are the branches folded into `parent`, whose calls count with its own."""
+    paths: Counter[str] = Counter()
+    for _, alike in groupby(
+        parent.children.items(), lambda item: item[1].likeness if item[1].name.isdigit() else item[0]
+    ):
+        run = list(alike)
+        for folded in [run] if len(run) >= _FEWEST_FOLDED else [[item] for item in run]:
+            branch = folded[0][1]
+            everyone = [each.children[key] for each in (parent, *twins) for key, _ in folded if key in each.children]
+            paths[branch.name] += 1
+            path = prefix + branch.name + f" ({paths[branch.name]})" * (paths[branch.name] > 1)
+            cells = {
+                column: Cell(
+                    sum(each.cells[column].calls for each in everyone),
+                    sum(each.cells[column].outside_wrapper for each in everyone),
+                    cell.shape,
+                )
+                for column, cell in branch.cells.items()
+            }
+            name = f"{branch.name}-{folded[-1][1].name}" if len(folded) > 1 else branch.name
+            rows.append(
+                ModuleRow(
+                    path=path,
+                    name=name,
+                    depth=depth,
+                    repeats=len(folded),
+                    cells=cells,
+                    location=branch.location,
+                    kind=branch.kind,
+                    wrapper=branch.wrapper,
+                )
+            )
+            _flatten(branch, f"{path}.", depth + 1, rows, tuple(everyone[1:]))

@@ -1,0 +1,98 @@
+"""Thins readings of any length to a fixed number of bins, keeping the lows so that short stalls survive."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.hardware import Board
+from gpuwatch.analysis.ledger import Account
+from gpuwatch.analysis.model import Timeline, Track
+from gpuwatch.analysis.phases import PHASE_NAMES
+
+_MOST_BINS, _SHORTEST_BIN = 1000, 0.25
+_MOST_PHASES, _MOST_STALLS, _SHORTEST_STALL = 300, 20, 0.25
+
+
+def bin_edges(seconds: float) -> np.ndarray:
+    return np.linspace(0, seconds, int(np.clip(seconds / _SHORTEST_BIN, 1, _MOST_BINS)) + 1)
+
+
+def timeline(evidence: Evidence, edges: np.ndarray) -> Timeline:
+    phases = evidence.lead and evidence.samples[evidence.lead].phases
+    has_loop = phases and len(phases.kinds) > 1
+    spans = (
+        [(*span, name) for phase, name in PHASE_NAMES.items() for span in phases.spans(phase)]
+        if phases and has_loop
+        else []
+    )
+    longest = sorted(spans, key=lambda span: span[0] - span[1])[:_MOST_PHASES]
+    return Timeline(times=np.round((edges[:-1] + edges[1:]) / 2, 3).tolist(), phases=sorted(longest))
+
+
+def track(boards: list[Board], account: Account | None, idle: dict[str, np.ndarray], edges: np.ndarray) -> Track:
+    """Readings are of the whole group; idle causes are its typical member's."""
+    result, nothing = Track(), np.full(len(edges) - 1, np.nan)
+    covered, busy = np.sum([board.busy_between(edges) for board in boards], axis=0)
+    if covered.any():
+        mean = np.divide(100 * busy, covered, out=nothing.copy(), where=covered > 0)
+        lows = [100 * _reduce(np.fmin, *board.utilization, edges) for board in boards]
+        result.utilization, result.utilization_low = _values(mean), _values(np.fmin.reduce([mean, *lows]))
+    memory = np.fmax.reduce([nothing, *(_memory(board, edges) for board in boards)])
+    if np.isfinite(memory).any():
+        # Memory stays as it was between two readings.
+        known = np.isfinite(memory)
+        result.memory = _values(memory[np.maximum.accumulate(np.where(known, np.arange(len(memory)), 0))])
+    calls = np.zeros(len(edges) - 1)
+    for board in boards[:1]:
+        for program in board.workers:
+            table = program.log.tables["calls"]
+            here = np.isin(table["site"], [s.id for s in program.sites.values() if s.device == board.seen_by[program]])
+            calls += np.histogram(table["time"][here].clip(0, edges[-1]), edges, weights=table["count"][here])[0]
+    if not boards[0].hidden:
+        result.module_calls = calls.astype(int).tolist()
+    if account:
+        for cause, seconds in idle.items():
+            shares = account.samples.sum_between(seconds, edges[:-1], edges[1:]) / np.diff(edges)
+            result.idle[cause] = np.round(shares, 3).tolist()
+        result.stalls = _stalls(account, idle)
+    return result
+
+
+def _memory(board: Board, edges: np.ndarray) -> np.ndarray:
+    if board.readings:
+        return _reduce(np.fmax, board.readings["time"], board.readings["memory"], edges)
+    tables = [
+        (p.log.tables["tensors"], p.log.tables["tensors"]["device"] == index) for p, index in board.seen_by.items()
+    ]
+    parts = [_reduce(np.fmax, table["time"][rows], table["allocated"][rows], edges) for table, rows in tables]
+    return np.fmax.reduce([np.full(len(edges) - 1, np.nan), *parts])
+
+
+def _reduce(pick: np.ufunc, times: np.ndarray, values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    result = np.full(len(edges) - 1, np.nan)
+    bins = np.clip(np.searchsorted(edges, times) - 1, 0, len(result) - 1)
+    if len(bins):
+        firsts = np.flatnonzero(np.diff(bins, prepend=-1))
+        result[bins[firsts]] = pick.reduceat(values.astype(np.float64), firsts)
+    return result
+
+
+def _values(values: np.ndarray) -> list[float | None]:
+    return [None if np.isnan(value) else value for value in np.round(values, 1).tolist()]
+
+
+def _stalls(account: Account, idle: dict[str, np.ndarray]) -> list[tuple[float, float, str]]:
+    samples = account.samples
+    stalled = sum(idle.values(), np.zeros_like(samples.seconds)) > samples.seconds / 2
+    starts, ends = np.flatnonzero(np.diff(stalled.astype(np.int8), prepend=0, append=0)).reshape(-1, 2).T
+    lengths = samples.edges[ends] - samples.edges[starts]
+    return sorted(
+        (
+            float(samples.edges[starts[n]]),
+            float(samples.edges[ends[n]]),
+            max(idle, key=lambda c: idle[c][starts[n] : ends[n]].sum()),
+        )
+        for n in np.argsort(-lengths)[:_MOST_STALLS]
+        if lengths[n] >= _SHORTEST_STALL
+    )

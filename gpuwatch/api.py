@@ -1,0 +1,137 @@
+"""watch(), and start() and stop(): they wire capture to the report and do nothing else."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar, overload
+
+from gpuwatch.analysis.catalog import known_ids
+from gpuwatch.capture import session as capture
+from gpuwatch.capture.process import in_notebook
+from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.launch import settings, startup
+from gpuwatch.launch.command import short_name
+from gpuwatch.launch.folders import choose_folder
+from gpuwatch.recording.presence import Presence
+from gpuwatch.result import Run
+from gpuwatch.verdict import conclude, shown
+
+F = TypeVar("F", bound=Callable[..., Any])
+Folder = str | os.PathLike[str] | None
+
+_started: Watch | None = None
+
+
+class Watch(contextlib.ContextDecorator):
+    def __init__(self, out: Folder, run_id: str | None, ignore: Iterable[str]) -> None:
+        self._out = None if out is None else Path(out).expanduser()
+        self._run_id, self._ignore = run_id, known_ids(ignore)
+        self._open: list[tuple[Run, Callable[[BaseException | None], None]]] = []
+
+    def __enter__(self) -> Run:
+        if settings.is_launched():
+            startup.begin()
+        self._open.append(self._join(capture.current) if capture.current else self._begin())
+        return self._open[-1][0]
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._open.pop()[1](error)
+
+    def _join(self, outer: capture.Session) -> tuple[Run, Callable[[BaseException | None], None]]:
+        run = Run(outer.recorder.run, self._ignore)
+        if not outer.joined:
+            outer.joined = True
+            say(f"already recording to {shown(run.path)}: this watch() joins that run, whose end gives the verdict.")
+        run._flush = outer.recorder.flush
+        return run, lambda error: None
+
+    def _begin(self) -> tuple[Run, Callable[[BaseException | None], None]]:
+        from gpuwatch.capture.cards import CardSampler
+
+        script = "notebook" if in_notebook() else short_name(sys.orig_argv or ["python"])
+        path, run_id = choose_folder(self._out, self._run_id, script)
+        run, presence, pid = Run(path, self._ignore), Presence(path), os.getpid()
+        try:
+            session = capture.Session(path, run_id)
+        except OSError as error:
+            raise GpuwatchError(f"cannot write to the output folder {path}: {error.strerror}") from None
+        CardSampler(session.recorder)
+        session.recorder.before_flush("the recording", presence.refresh)
+        run._flush = session.recorder.flush
+        exported = {
+            name: value
+            for name, value in ((settings.RUN, str(path)), (settings.RUN_ID, run_id))
+            if name not in os.environ
+        }
+        os.environ.update(exported)
+
+        def end(error: BaseException | None) -> None:
+            if os.getpid() != pid:  # a forked child that leaves the block
+                return
+            for name in exported:
+                os.environ.pop(name, None)
+            session.end(error)
+            run._flush = None
+            # After a crash the launcher kills the other ranks, so none of them will be last.
+            if presence.leave(at_once=isinstance(error, (Exception, KeyboardInterrupt))):
+                run._live = False
+                conclude(run, inline=in_notebook())
+
+        return run, end
+
+
+@overload
+def watch(out: Folder = None, *, run_id: str | None = None, ignore: Iterable[str] = ()) -> Watch: ...
+@overload
+def watch(out: F) -> F: ...
+def watch(out: Any = None, *, run_id: str | None = None, ignore: Iterable[str] = ()) -> Any:
+    """Records a block, or a function that it decorates; then prints the verdict and writes the report.
+
+    `out` is the run's folder, by default reports/<script>-<time>. Processes that give the same `run_id` share one
+    run; the ranks of one job do so by themselves. `ignore` names findings to leave out.
+    """
+    return Watch(None, run_id, ignore)(out) if callable(out) else Watch(out, run_id, ignore)
+
+
+def start(out: Folder = None, *, run_id: str | None = None, ignore: Iterable[str] = ()) -> Run:
+    """Begins what watch() does, to end with stop() in another cell or function."""
+    global _started
+    if _started:
+        raise GpuwatchError("gpuwatch.start() was already called: call gpuwatch.stop() first")
+    watching = Watch(out, run_id, ignore)
+    run, _started = watching.__enter__(), watching
+    atexit.register(_stop_at_exit)
+    return run
+
+
+def stop() -> Run:
+    """Ends what start() began, and returns the run."""
+    return _stop(None)
+
+
+def _stop(error: BaseException | None) -> Run:
+    global _started
+    if _started is None:
+        raise GpuwatchError("gpuwatch.stop() was called without gpuwatch.start()")
+    watching, _started = _started, None
+    atexit.unregister(_stop_at_exit)
+    run = watching._open[-1][0]
+    watching.__exit__(None, error, None)
+    return run
+
+
+def _stop_at_exit() -> None:
+    _stop(None if in_notebook() else getattr(sys, "last_value", None))
+
+
+def step() -> None:
+    """Marks the end of a step in a loop that has no optimizer. Outside a watch it does nothing."""
+    torch = sys.modules.get("torch")
+    if torch and not torch.compiler.is_dynamo_compiling() and capture.current and capture.current.probes:
+        capture.current.probes.mark_step()

@@ -1,0 +1,1 @@
+"""One small probe for each source. Probes record facts and judge nothing."""

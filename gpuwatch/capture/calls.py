@@ -1,0 +1,179 @@
+"""Works out, for one module call, its device, the wrapper around it and the user's line."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+import threading
+from collections import deque
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel, parallel_apply
+
+from gpuwatch.capture.recorder import Recorder
+from gpuwatch.capture.stacks import Stacks
+from gpuwatch.capture.strays import Strays
+from gpuwatch.capture.tensors import device_of, first_tensor, is_being_traced, shape_of
+from gpuwatch.capture.tree import Known, Tree, is_replica
+from gpuwatch.capture.wrappers import Wrappers
+from gpuwatch.recording.facts import NONE, OTHER_DEVICE, Handoff, Site
+
+MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+_REPLICA_THREAD = next(c for c in parallel_apply.__code__.co_consts if getattr(c, "co_name", "") == "_worker")
+_WRAPPER_FORWARDS = (DataParallel.forward.__code__, DistributedDataParallel.forward.__code__)
+_BOUNDARIES = frozenset(map(id, (MODULE_CALL, _REPLICA_THREAD, *_WRAPPER_FORWARDS)))
+_MAX_SITES, _MAX_HANDOFFS = 100_000, 1000
+_IN_UNKNOWN_WRAPPER = -2
+
+
+class Scope(NamedTuple):
+    """What a call passes on to the calls inside it."""
+
+    stack: int
+    wrapper: int = NONE
+    replica_device: int | None = None
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.scopes: dict[int, Scope] = {}  # by the id of a call's frame
+        self.previous: tuple[int, int, Scope] | None = None  # the last working call on a GPU: site, device, scope
+
+
+class Calls:
+    def __init__(self, recorder: Recorder, stacks: Stacks, tree: Tree, wrappers: Wrappers, strays: Strays) -> None:
+        self._recorder, self._stacks, self._tree = recorder, stacks, tree
+        self._wrappers, self._strays = wrappers, strays
+        self._thread = _PerThread()
+        self._numbers = itertools.count()
+        self._handoffs: set[tuple[int, int, bool]] = set()
+        self.sites = 0
+        self.seen: deque[tuple[int, float]] = deque()  # site and work
+
+    def forget_frames(self) -> None:
+        """After a time unobserved, a frame's id may belong to another call."""
+        self._thread = _PerThread()
+
+    def observe(self, module: nn.Module) -> Known | None:
+        """Returns the module's record if this is an outermost call."""
+        # Activation checkpointing runs forward again during backward, outside the wrapper and rightly so.
+        if torch._C._current_graph_task_id() != -1 or is_being_traced():
+            return None
+        frame: Any = sys._getframe(2)
+        while frame and frame.f_code is not MODULE_CALL:
+            frame = frame.f_back
+        if frame is None:
+            return None
+        known, thread = self._tree.know(module), self._thread
+        enclosing = self._enclosing(frame, module)
+        scope = thread.scopes[id(frame)] = enclosing or Scope(self._stacks.of(frame))
+        names = frame.f_locals
+        args = names["args"]
+        data = args[0] if args and isinstance(args[0], Tensor) else first_tensor((args, names["kwargs"]))
+        weights = _weights(module)
+        device = _device(data, weights, scope)
+        if weights is not None and scope.replica_device is not None and not is_replica(module):
+            self._check_foreign(module, known, frame, device_of(weights), scope.replica_device)
+
+        holder = known.holder if scope.wrapper == NONE else None
+        bypassed, dropped = (holder.fact.id, holder.instance() is None) if holder else (NONE, False)
+        key = device, scope.stack, enclosing is None, torch.is_grad_enabled(), scope.wrapper, bypassed, dropped
+        site = known.sites.get(key)
+        if site is None:
+            if self.sites >= _MAX_SITES:
+                return None
+            site = known.sites[key] = self._new_site(known, key, data)
+        work = _work(module, known, data)
+        self.seen.append((site, work))
+        if work and device >= 0 and scope.replica_device is None:
+            if thread.previous and thread.previous[1] != device:
+                self._hand_off(thread.previous, site, scope, data, device)
+            thread.previous = site, device, scope
+        return None if enclosing else known
+
+    def _new_site(self, known: Known, key: tuple[Any, ...], data: Tensor | None) -> int:
+        fields = ("device", "stack", "outermost", "grad", "wrapper", "bypassed", "dropped")
+        shape = None if data is None else shape_of(data)
+        site = Site(id=next(self._numbers), module=known.fact.id, shape=shape, **dict(zip(fields, key, strict=True)))
+        self._recorder.add(site)
+        self.sites += 1
+        return site.id
+
+    def _enclosing(self, frame: FrameType, module: nn.Module) -> Scope | None:
+        # Only torch's own frames are asked for their locals: asking the user's would keep its tensors alive.
+        outer = frame.f_back
+        while outer and id(outer.f_code) not in _BOUNDARIES:
+            outer = outer.f_back
+        if outer is None:
+            return None
+        if outer.f_code is _REPLICA_THREAD:
+            tracked = self._wrappers.replicating.get(self._tree.know(module).fact.id)
+            stack, wrapper = (tracked.latest_stack, tracked.fact.id) if tracked else (NONE, _IN_UNKNOWN_WRAPPER)
+            return Scope(stack, wrapper, torch.cuda.current_device())
+        if outer.f_code is MODULE_CALL and (scope := self._thread.scopes.get(id(outer))):
+            return scope
+        owner = outer.f_locals["self"]
+        scope = self._enclosing(outer, owner) or Scope(self._stacks.of(outer))
+        if outer.f_code is MODULE_CALL:
+            self._thread.scopes[id(outer)] = scope
+            return scope
+        return scope if is_replica(owner) else scope._replace(wrapper=self._wrappers.of(owner).fact.id)
+
+    def _check_foreign(self, module: nn.Module, known: Known, frame: Any, device: int, replica_device: int) -> None:
+        if device >= 0 and device != replica_device:
+            callers = []
+            while frame := frame.f_back:
+                if frame.f_code is MODULE_CALL:
+                    callers.append(frame.f_locals["self"])
+            self._strays.foreign_layer(module, known, list(filter(is_replica, callers)), replica_device)
+
+    def _hand_off(
+        self, previous: tuple[int, int, Scope], site: int, scope: Scope, data: Tensor | None, device: int
+    ) -> None:
+        source, source_device, source_scope = previous
+        if data is None:
+            return
+        if torch.is_grad_enabled():
+            dependent = data.grad_fn is not None or (device_of(data) == source_device and source_scope is scope)
+        else:
+            dependent = source_scope is scope
+        if (source, site, dependent) not in self._handoffs and len(self._handoffs) < _MAX_HANDOFFS:
+            self._handoffs.add((source, site, dependent))
+            self._recorder.add(Handoff(source=source, target=site, dependent=dependent))
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    """Its submodules' calls cannot be seen, so it stands for them."""
+    return "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+
+
+def _weights(module: nn.Module) -> Tensor | None:
+    if _is_compiled(module):
+        return next(module.parameters(), None)
+    for tensor in module._parameters.values() or module._buffers.values():
+        if tensor is not None:
+            return tensor
+    return None
+
+
+def _device(data: Tensor | None, weights: Tensor | None, scope: Scope) -> int:
+    if scope.replica_device is not None:
+        return scope.replica_device if data is None else device_of(data)
+    # Weights first: with a device_map, the input is moved to them only after the hook.
+    device = OTHER_DEVICE if weights is None else device_of(weights)
+    return device if device >= 0 or data is None else device_of(data)
+
+
+def _work(module: nn.Module, known: Known, data: Tensor | None) -> float:
+    """A rough size of the call, only ever compared with other calls'. A container does none of its own."""
+    parameter_bytes = known.fact.parameter_bytes
+    if _is_compiled(module):
+        parameter_bytes = known.subtree_bytes
+    elif module._modules and not parameter_bytes:
+        return 0.0
+    shape = (data is not None and shape_of(data)) or [1]
+    return 1.0 + math.prod(shape) + shape[0] * parameter_bytes / 4

@@ -1,0 +1,109 @@
+"""Samples the machine's cards on a thread of its own, where a call that hangs holds up nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+from gpuwatch.capture.nvml import Nvml, NvmlUnavailableError
+from gpuwatch.capture.process import now
+from gpuwatch.capture.recorder import Recorder
+from gpuwatch.recording import folder
+from gpuwatch.recording.facts import Card, Missing, NoDriver, Tenant, Tenants
+from gpuwatch.recording.format import UNKNOWN_REASONS
+
+PROBE = "NVML"
+_EARLY_PERIOD, _EARLY_SECONDS, _PERIOD = 0.25, 10.0, 0.75
+_TENANT_MEMORY_STEP = 1 << 30
+
+
+class CardSampler:
+    """Of a run's processes that can see a card, only the first to claim it reads it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._claimed: dict[int, str] = {}
+        self._tenants: dict[int, object] = {}
+        self._warned = False
+        recorder.spawn(PROBE, self._run)
+
+    def _run(self) -> None:
+        recorder = self._recorder
+        try:
+            nvml = Nvml(self._missing)
+        except NvmlUnavailableError as error:
+            recorder.add(Missing(what=PROBE, why=str(error)))
+            recorder.add(NoDriver(cards_on_bus=_count_cards_on_bus()))
+            return
+        for fact in (nvml.driver, *nvml.cards):
+            recorder.add(fact)
+        try:
+            self._read(nvml)
+            while recorder.sleep(_EARLY_PERIOD if now() - recorder.process.started < _EARLY_SECONDS else _PERIOD):
+                self._read(nvml)
+            for card in self._claimed:
+                self._read_samples(nvml, card)
+        finally:
+            for name in self._claimed.values():
+                folder.release(recorder.run, name)
+            nvml.close()
+
+    def _read(self, nvml: Nvml) -> None:
+        for card in filter(self._claim, nvml.cards):
+            *values, reasons, sm_activity = nvml.counters(card.id)
+            percent, memory, power, clock, sm_activity = (math.nan if v is None else v for v in (*values, sm_activity))
+            reasons = UNKNOWN_REASONS if reasons is None else int(reasons) & 0x7FFF
+            self._recorder.rows["readings"].append(
+                (now(), card.id, percent, memory, power, clock, reasons, sm_activity)
+            )
+            self._read_samples(nvml, card.id)
+            self._read_tenants(nvml, card.id)
+
+    def _claim(self, card: Card) -> bool:
+        name = f"card-{folder.file_name(card.uuid)}"
+        with contextlib.suppress(OSError):  # the writer reports trouble with the folder
+            if card.id not in self._claimed and folder.claim(self._recorder.run, name):
+                self._claimed[card.id] = name
+        return card.id in self._claimed
+
+    def _read_samples(self, nvml: Nvml, card: int) -> None:
+        drift = now() - time.time()
+        for stamp, percent in nvml.samples(card):
+            if stamp + drift >= self._recorder.process.started:
+                self._recorder.rows["utilization"].append((stamp + drift, card, percent))
+
+    def _read_tenants(self, nvml: Nvml, card: int) -> None:
+        held = nvml.processes(card)
+        if held is None:
+            return
+        pairs = [(pid, memory) for pid, memories in held.items() for memory in memories]
+        coarse = sorted((pid, (memory or 0) // _TENANT_MEMORY_STEP) for pid, memory in pairs)
+        if coarse != self._tenants.get(card):
+            self._tenants[card] = coarse
+            tenants = [Tenant(pid, memory, _descends_from_this_process(pid)) for pid, memory in pairs]
+            self._recorder.add(Tenants(time=now(), card=card, tenants=tenants))
+
+    def _missing(self, counter: str, why: str, is_fault: bool) -> None:
+        if is_fault and not self._warned:
+            self._warned = True
+            self._recorder.fail(f"NVML's {counter}", why)
+        else:
+            self._recorder.add(Missing(what=f"NVML's {counter}", why=why))
+
+
+def _descends_from_this_process(pid: int) -> bool | None:
+    try:
+        return os.getpid() in (pid, *(parent.pid for parent in psutil.Process(pid).parents()))
+    except psutil.Error:
+        return None
+
+
+def _count_cards_on_bus() -> int:
+    """NVIDIA's display controllers, which Linux lists with or without a driver."""
+    devices = Path("/sys/bus/pci/devices").glob("*")
+    return sum((each / "vendor").read_text()[:6] + (each / "class").read_text()[:4] == "0x10de0x03" for each in devices)

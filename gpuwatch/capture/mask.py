@@ -1,0 +1,78 @@
+"""Records when CUDA reads CUDA_VISIBLE_DEVICES, and every change to it after that."""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import os
+import subprocess
+import sys
+import traceback
+from typing import Any
+
+import torch
+
+from gpuwatch.capture.masking import mask_text
+from gpuwatch.capture.patches import watch_calls
+from gpuwatch.capture.process import now
+from gpuwatch.capture.recorder import Recorder
+from gpuwatch.capture.stacks import Stacks, is_user_file
+from gpuwatch.recording.facts import NONE, MaskChange, MaskRead
+
+PROBE = "CUDA_VISIBLE_DEVICES"
+_MAX_CHANGES = 100
+_STARTS_HELPERS = ("torch.utils.", "torch._inductor", "torch._dynamo", "platform", "ctypes", "git", "wandb")
+
+
+class Mask:
+    def __init__(self, recorder: Recorder, stacks: Stacks) -> None:
+        self._recorder, self._stacks = recorder, stacks
+        self._read = False
+        self._latest: MaskChange | None = None
+        if not hasattr(torch._C, "_cuda_getDeviceCount"):  # a build without CUDA
+            return
+        self._count_devices = torch._C._cuda_getDeviceCount
+        for name in ("putenv", "unsetenv"):
+            watch_calls(recorder, PROBE, os, name, before=self._changed)
+        if torch.cuda.is_initialized():
+            self._note_read(NONE)
+        else:
+            for name in ("_cuda_getDeviceCount", "_cuda_init"):
+                watch_calls(recorder, PROBE, torch._C, name, after=self._cuda_asked)
+
+    def _cuda_asked(self, *_: object) -> None:
+        if not self._read:
+            self._note_read(self._stacks.here())
+
+    def _note_read(self, stack: int) -> None:
+        self._read = True
+        mask = os.environ.get(PROBE)
+        self._recorder.add(
+            MaskRead(time=now(), mask=mask and mask_text(mask), count=self._count_devices(), stack=stack)
+        )
+
+    def _changed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if os.fsdecode(args[0]) != PROBE:
+            return
+        if self._latest is None:
+            watch_calls(self._recorder, PROBE, subprocess.Popen, "_execute_child", before=self._child_starts)
+            watch_calls(self._recorder, PROBE, multiprocessing.process.BaseProcess, "start", before=self._child_starts)
+            watch_calls(self._recorder, PROBE, os, "system", before=self._child_starts)
+        number = min(self._latest.id + 1, _MAX_CHANGES) if self._latest else 0
+        mask = mask_text(os.fsdecode(args[1])) if len(args) > 1 else None
+        self._latest = MaskChange(id=number, time=now(), mask=mask, stack=self._stacks.here())
+        self._recorder.add(self._latest)
+
+    def _child_starts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Loader workers and the commands that libraries run are not what a user sets the mask for.
+        if self._latest and not self._latest.for_child and _started_on_purpose():
+            self._latest.for_child = True
+            self._recorder.update(self._latest)
+
+
+def _started_on_purpose() -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if is_user_file(frame.f_code.co_filename):
+            return True
+        if frame.f_code.co_name == "<module>" or frame.f_globals.get("__name__", "").startswith(_STARTS_HELPERS):
+            return False
+    return False

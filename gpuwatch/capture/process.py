@@ -1,0 +1,89 @@
+"""Describes this process, without torch."""
+
+from __future__ import annotations
+
+import os
+import platform
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from gpuwatch import __version__
+from gpuwatch.capture.masking import mask_command, mask_text
+from gpuwatch.recording.facts import Process
+
+RECORDED_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_LAUNCH_BLOCKING",
+    "OMP_NUM_THREADS",
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "TORCHELASTIC_RESTART_COUNT",
+    "SLURM_JOB_ID",
+    "SLURM_PROCID",
+)
+
+# Wall time that never steps, so that an NTP correction does not read as a stall.
+EPOCH_OFFSET = time.time() - time.perf_counter()
+
+
+def now() -> float:
+    return time.perf_counter() + EPOCH_OFFSET
+
+
+def describe_process(
+    run_id: str, role: Literal["launcher", "script"], command: Sequence[str], virtual_gpus: int
+) -> Process:
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return Process(
+        run_id=run_id,
+        role=role,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        started=now(),
+        command=mask_command(command),
+        directory=mask_text(os.getcwd()),
+        environment={name: mask_text(os.environ[name]) for name in RECORDED_VARIABLES if name in os.environ},
+        versions={
+            "gpuwatch": __version__,
+            "Python": platform.python_version(),
+            "System": f"{platform.system()} {platform.release()}",
+        },
+        virtual_gpus=virtual_gpus,
+        notebook=in_notebook(),
+        cores=len(cores),
+        first_core=min(cores),
+        quota=cgroup_cores(),
+    )
+
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def cgroup_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:
+    """The tightest CPU quota on this process's cgroup or one above it, in cores."""
+    quotas = []
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        for level in (Path(group), *Path(group).parents):
+            folder = root / controllers / level.relative_to("/")
+            version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+            limit = (_read(folder / "cpu.max") or version_1).split()
+            if limit and limit[0].isdigit():
+                quotas.append(int(limit[0]) / int(limit[1]))
+    return min(quotas, default=None)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

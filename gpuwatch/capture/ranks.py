@@ -1,0 +1,113 @@
+"""Records when this rank arrives at each collective. It adds no communication of its own."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from gpuwatch.capture.marks import Counter, Marks
+from gpuwatch.capture.patches import watch_calls
+from gpuwatch.capture.process import now
+from gpuwatch.capture.recorder import Recorder
+from gpuwatch.capture.reductions import Reducing
+from gpuwatch.capture.stacks import Stacks
+from gpuwatch.capture.tensors import bytes_of, named_tensors
+from gpuwatch.capture.wrappers import Wrappers, ranks_of
+from gpuwatch.recording.facts import Rank, Traffic
+
+PROBE = "collectives"
+# Methods of the group, not functions of torch.distributed, which scripts import by name and Dynamo rewrites.
+_COLLECTIVES = """allreduce allreduce_coalesced reduce broadcast barrier monitored_barrier gather scatter
+    allgather _allgather_base all_gather_single reduce_scatter _reduce_scatter_base reduce_scatter_single
+    alltoall alltoall_base all_to_all_single""".split()  # noqa: SIM905
+_POINT_TO_POINT = ("send", "recv")
+# DDP times its first ten backward passes and then each hundredth, and has the result at the next.
+_TIMED_CALLS, _TIMED_EVERY = range(6, 12), 100
+
+
+class Ranks:
+    def __init__(
+        self,
+        recorder: Recorder,
+        stacks: Stacks,
+        marks: Marks,
+        wrappers: Wrappers,
+        reducing: Reducing,
+        on_join: Callable[[], object],
+    ) -> None:
+        self._recorder, self._stacks, self._marks = recorder, stacks, marks
+        self._wrappers, self._reducing, self._on_join = wrappers, reducing, on_join
+        self._counters: dict[tuple[str, str], Counter] = {}
+        self._reduces_in_backward: Any = None
+        self._attached = False
+        watch_calls(recorder, PROBE, dist.distributed_c10d, "_update_default_pg", after=self._joined)
+        recorder.guard(PROBE, self._joined)()
+
+    def _joined(self, *_: object) -> None:
+        if not dist.is_initialized():
+            return
+        rank, world, backend = dist.get_rank(), dist.get_world_size(), str(dist.get_backend())
+        self._recorder.add(Rank(time=now(), rank=rank, world=world, backend=backend, stack=self._stacks.here()))
+        if self._attached:
+            return
+        self._attached = True
+        watch = functools.partial(watch_calls, self._recorder, PROBE)
+        watch(DistributedDataParallel, "_pre_forward", before=self._forward_begins, after=self._forward_prepared)
+        if world == 1:
+            return
+        watch(DistributedDataParallel, "_sync_buffers", before=self._buffers_sync)
+        # The last thing that backward() does before it runs, and so in no traceback from the backward pass.
+        watch(torch.autograd, "_make_grads", after=self._backward_begins)
+        for name in (*_COLLECTIVES, *_POINT_TO_POINT):
+            if hasattr(dist.ProcessGroup, name):
+                watch(dist.ProcessGroup, name, before=functools.partial(self._collective, name.strip("_")))
+        self._on_join()
+
+    def _arrive(self, group: Any, operation: str) -> None:
+        key = group.group_name, operation
+        if key not in self._counters:
+            label, stack = f"{operation} {group.group_name}", self._stacks.here()
+            self._counters[key] = self._marks.counter(kind="meeting", label=label, stack=stack, ranks=ranks_of(group))
+        self._counters[key].mark()
+
+    def _collective(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if name in _POINT_TO_POINT:
+            self._reducing.exchanged(sys.maxsize, reduces=True)
+        else:
+            self._arrive(args[0], name)
+            self._reducing.exchanged(bytes_of(t for _, t in named_tensors(args[1:3])), reduces="reduce" in name)
+
+    def _forward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        wrapper = args[0]
+        tracked = self._wrappers.of(wrapper)
+        self._wrappers.count_call(tracked)
+        if torch.is_grad_enabled() and wrapper.require_backward_grad_sync:
+            self._reduces_in_backward = wrapper.process_group
+            self._reducing.armed(tracked)
+
+    def _forward_prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        wrapper = args[0]
+        if not (wrapper.device_ids or wrapper.device_type == "cuda") or self._reduces_in_backward is None:
+            return
+        passes = self._reducing.passes(self._wrappers.of(wrapper))
+        if passes in _TIMED_CALLS or (passes > _TIMED_EVERY and passes % _TIMED_EVERY == 1):
+            timing = wrapper._get_ddp_logging_data()
+            if seconds := timing.get("backward_comm_time", 0) / 1e9:
+                overlapped = timing.get("backward_compute_comm_overlap_time", 0) / 1e9
+                size = timing.get("total_parameter_size_bytes", 0)
+                self._recorder.add(Traffic(time=now(), seconds=seconds, overlapped=overlapped, gradient_bytes=size))
+
+    def _buffers_sync(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._arrive(args[0].process_group, "buffers")
+
+    def _backward_begins(self, *_: object) -> None:
+        # Compiling traces a backward pass of its own, on the ranks that miss the cache.
+        if self._reduces_in_backward is not None and not torch.compiler.is_compiling():
+            group, self._reduces_in_backward = self._reduces_in_backward, None
+            self._arrive(group, "gradients")

@@ -1,0 +1,64 @@
+"""Marks optimizer steps, and the steps that the user marks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from gpuwatch.capture.identities import Identities
+from gpuwatch.capture.marks import Counter, Marks
+from gpuwatch.capture.patches import is_tracing, never_compile, quietly
+from gpuwatch.capture.recorder import Recorder
+from gpuwatch.capture.stacks import Stacks
+from gpuwatch.capture.tensors import bytes_of, device_of
+
+PROBE = "steps"
+
+
+class Steps:
+    def __init__(self, recorder: Recorder, stacks: Stacks, marks: Marks) -> None:
+        self._stacks, self._marks = stacks, marks
+        # By caller too: a subclass that calls super().step() reports each step twice.
+        self._counters: Identities[dict[int, Counter]] = Identities()
+        self._marked: Counter | None = None
+        self.listeners: list[Callable[[Optimizer, Counter], object]] = []
+        self.mark = quietly(recorder, PROBE, self._mark)
+        stepped = quietly(recorder, PROBE, self._stepped)
+
+        def on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            if not is_tracing():
+                stepped(optimizer, sys._getframe(1).f_back)
+
+        never_compile(on_step)
+        recorder.on_close(register_optimizer_step_post_hook(on_step).remove)
+
+    def _stepped(self, optimizer: Optimizer, caller: FrameType | None) -> None:
+        counters = self._counters.find(optimizer)
+        if counters is None:
+            place = self._stacks.user_part(self._stacks.of(caller)), type(optimizer).__name__
+            counters = self._counters.assign(optimizer, place, dict)
+        key = id(caller and caller.f_code)
+        if key not in counters:
+            parameters = parameters_of(optimizer)
+            counters[key] = self._marks.counter(
+                kind="step",
+                label=type(optimizer).__name__,
+                stack=self._stacks.of(caller),
+                devices=sorted({device_of(parameter) for parameter in parameters}),
+                parameter_bytes=bytes_of(parameter for parameter in parameters if parameter.requires_grad),
+            )
+        counters[key].mark()
+        for listener in self.listeners:
+            listener(optimizer, counters[key])
+
+    def _mark(self) -> None:
+        self._marked = self._marked or self._marks.counter(kind="marked", label="step", stack=self._stacks.here())
+        self._marked.mark()
+
+
+def parameters_of(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,148 @@
+"""Gives each module a number and a place in its model's tree."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import threading
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from gpuwatch.capture.identities import Identities
+from gpuwatch.capture.masking import mask_text
+from gpuwatch.capture.patches import is_tracing, never_compile, quietly
+from gpuwatch.capture.recorder import Recorder
+from gpuwatch.capture.stacks import Stacks
+from gpuwatch.capture.tensors import bytes_of
+from gpuwatch.recording.facts import NONE, Module
+
+if TYPE_CHECKING:
+    from gpuwatch.capture.wrappers import Tracked
+
+PROBE = "module calls"
+
+
+@dataclass(eq=False, slots=True)
+class Known:
+    fact: Module
+    parent: Known | None = None
+    holder: Tracked | None = None  # the latest wrapper built around it
+    subtree_bytes: int = 0  # of parameters, its children's too
+    sites: dict[tuple[int, ...], int] = field(default_factory=dict)
+
+
+def identity(module: nn.Module) -> object:
+    """A replica is a shallow copy, so this dict is the one thing that it shares with its original alone."""
+    return module.__dict__["_forward_hooks"]
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in module.__dict__
+
+
+def living_modules() -> list[nn.Module]:
+    """Every module on the heap. All in C, so no other thread runs while the list holds its half-built tuples."""
+    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    found = list(itertools.compress(objects, map(nn.Module.__subclasscheck__, map(type, again))))
+    return [module for module in found if "_modules" in vars(module) and not is_replica(module)]
+
+
+class Tree:
+    def __init__(self, recorder: Recorder, stacks: Stacks, existing: list[nn.Module]) -> None:
+        self._recorder, self._stacks = recorder, stacks
+        self._known: Identities[Known] = Identities()
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
+        self._parents: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self._parents_limit = 1000
+        for parent in existing:
+            for name, child in _children(parent):
+                self._note_parent(parent, name, child)
+        registered = quietly(recorder, PROBE, self._registered)
+
+        def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+            if not is_tracing() and child is not None and "_is_replica" not in parent.__dict__:
+                registered(parent, name, child)
+
+        never_compile(on_registration)
+        recorder.on_close(nn.modules.module.register_module_module_registration_hook(on_registration).remove)
+
+    def find(self, module: nn.Module) -> Known | None:
+        return self._known.find(identity(module))
+
+    def know(self, module: nn.Module) -> Known:
+        if known := self._known.find(identity(module)):
+            return known
+        with self._lock:
+            self._walk(self._root_of(module), None, "", set())
+            return self.find(module) or self._walk(module, None, "", set())
+
+    def _registered(self, parent: nn.Module, name: str, child: Any) -> None:
+        if not isinstance(child, nn.Module) or "_forward_hooks" not in vars(child):
+            return
+        with self._lock:
+            self._note_parent(parent, name, child)
+            if (known := self.find(child)) and known.parent is None:
+                adopter = self.know(parent)
+                adopter.subtree_bytes += known.subtree_bytes
+                self._adopt(known, adopter, name)
+
+    def _note_parent(self, parent: nn.Module, name: str, child: nn.Module) -> None:
+        if self._parent_of(child) is None:
+            self._parents[id(child)] = weakref.ref(parent), name
+        if len(self._parents) > self._parents_limit:
+            self._parents = {key: entry for key, entry in self._parents.items() if entry[0]() is not None}
+            self._parents_limit = 2 * len(self._parents) + 1000
+
+    def _parent_of(self, child: nn.Module) -> nn.Module | None:
+        reference, name = self._parents.get(id(child), (lambda: None, ""))
+        parent = reference()
+        return parent if parent is not None and name in parent._modules and parent._modules[name] is child else None
+
+    def _root_of(self, module: nn.Module) -> nn.Module:
+        seen = {id(module)}
+        while (parent := self._parent_of(module)) is not None and id(parent) not in seen:
+            seen.add(id(parent))
+            module = parent
+        return module
+
+    def _walk(self, module: nn.Module, parent: Known | None, name: str, seen: set[int]) -> Known:
+        seen.add(id(module))
+        known = self.find(module)
+        if known is None:
+            kind = type(module).__name__
+            place = (parent.fact.id, name, kind) if parent else (self._stacks.user_part(self._stacks.here()), kind)
+            known = self._known.assign(identity(module), place, lambda: self._describe(module, parent, name))
+            known.holder = None
+        elif parent and known.parent is None:
+            self._adopt(known, parent, name)
+        unseen = ((name, child) for name, child in _children(module) if id(child) not in seen)
+        below = sum(self._walk(child, known, name, seen).subtree_bytes for name, child in unseen)
+        known.subtree_bytes = known.fact.parameter_bytes + below
+        return known
+
+    def _describe(self, module: nn.Module, parent: Known | None, name: str) -> Known:
+        fact = Module(
+            id=next(self._numbers),
+            parent=parent.fact.id if parent else NONE,
+            name=name if name.isascii() else mask_text(name),
+            kind=type(module).__name__,
+            parameter_bytes=bytes_of(module._parameters.values()),
+        )
+        self._recorder.add(fact)
+        return Known(fact, parent)
+
+    def _adopt(self, child: Known, parent: Known, name: str) -> None:
+        ancestor: Known | None = parent
+        while ancestor and ancestor is not child:
+            ancestor = ancestor.parent
+        if ancestor is None:
+            child.parent, child.fact.parent, child.fact.name = parent, parent.fact.id, mask_text(name)
+            self._recorder.update(child.fact)
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, child) for name, child in module._modules.items() if isinstance(child, nn.Module)]

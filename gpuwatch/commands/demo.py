@@ -1,0 +1,73 @@
+"""gpuwatch demo"""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated, Optional
+
+import typer
+
+from gpuwatch.commands.doctor import examine_machine
+from gpuwatch.commands.options import Open, open_in_browser
+from gpuwatch.demos import DEMOS
+from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.launch.folders import open_folder
+from gpuwatch.launch.launcher import launch
+from gpuwatch.result import Run
+from gpuwatch.verdict import conclude
+
+
+def demo(
+    name: Annotated[Optional[str], typer.Argument(help="A demo, or `all`.", show_default=next(iter(DEMOS)))] = None,
+    fixed: Annotated[bool, typer.Option("--fixed", help="Run the script with its fault fixed.")] = False,
+    only_list: Annotated[bool, typer.Option("--list", help="List the demos and run none.")] = False,
+    out: Annotated[
+        Optional[Path], typer.Option(help="The run's folder.", show_default="reports/demo-<name>-<time>")
+    ] = None,
+    open_report: Open = False,
+) -> None:
+    """Train a small model that has a classic fault, and explain it. Uses virtual GPUs unless there are enough real ones."""
+    if name not in (*DEMOS, "all", None):
+        raise GpuwatchError(f"there is no demo {name!r}: choose {', '.join(DEMOS)} or all")
+    names = [] if only_list else list(DEMOS) if name == "all" else [name or next(iter(DEMOS))]
+    cards = _free_cards() if names else []
+    for each in names:
+        run = _run_demo(each, fixed, cards, out / each if out and name == "all" else out)
+        if open_report:
+            open_in_browser(run.report_path)
+    if only_list or name is None:
+        print("\n" * bool(names) + "Run any of these with `gpuwatch demo NAME`, and again with `--fixed`:")
+        for each, details in DEMOS.items():
+            print(f"  {each:21}{details.summary}")
+
+
+def _free_cards() -> list[str]:
+    from gpuwatch.analysis.machine import as_machine
+
+    if not shutil.which("nvidia-smi"):  # saves importing torch just to hear that there is no driver
+        return []
+    return [gpu.uuid for gpu in as_machine(examine_machine()).devices if gpu.uuid and gpu.status == "free"]
+
+
+def _run_demo(name: str, fixed: bool, cards: list[str], out: Optional[Path]) -> Run:
+    details = DEMOS[name]
+    if out and (out / details.script).exists():
+        raise GpuwatchError(f"{out} already holds a {details.script}: choose another output folder")
+    path, run_id = open_folder(out, None, f"demo-{name}{'-fixed' * fixed}")
+    (path / details.script).write_text(details.source(fixed), encoding="utf-8")
+    real = len(cards) >= details.gpus
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards[: details.gpus] if real else map(str, range(details.gpus)))
+    on = (
+        f"{details.gpus} real GPUs"
+        if real
+        else f"{details.gpus} virtual GPUs, since {len(cards) or 'no'} real one{' is' if len(cards) < 2 else 's are'} free"
+    )
+    say(f"{details.summary} Training {'the fixed ' * fixed}{details.script} on {on}.")
+    outcome = launch([sys.executable, details.script], path, run_id, 0 if real else details.gpus, directory=path)
+    run = Run(path, live=False)
+    diagnosis = conclude(run)
+    # One demo crashes on purpose.
+    if diagnosis is None or (outcome.exit_code and not any(finding.explains_crash for finding in diagnosis.findings)):
+        raise typer.Exit(1)
+    return run

@@ -1,0 +1,54 @@
+"""gpuwatch report"""
+
+import sys
+from enum import Enum
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpuwatch.commands.options import FailOn, Ignore, Open, fail_if_found, open_in_browser
+from gpuwatch.errors import say
+from gpuwatch.recording.folder import REPORT_HTML
+from gpuwatch.result import load
+from gpuwatch.verdict import progress, shown, try_to_write
+
+
+class Format(str, Enum):
+    html = "html"
+    markdown = "markdown"
+    json = "json"
+    trace = "trace"
+
+
+def report(
+    run: Annotated[
+        Path, typer.Argument(help="A run's folder: finished, crashed or still running.", show_default=False)
+    ],
+    output_format: Annotated[
+        Format, typer.Option("--format", help="html is written into the folder; the others go to stdout.")
+    ] = Format.html,
+    fail_on: FailOn = None,
+    ignore: Ignore = None,
+    open_report: Open = False,
+) -> None:
+    """Rebuild the report of a run from its recording. Needs no GPU."""
+    with progress("Reading the recording"):
+        result = load(run, ignore or ())
+        diagnosis = result.diagnosis
+    if output_format is Format.html:
+        from gpuwatch.report.terminal import print_verdict
+
+        print_verdict(diagnosis, sys.stderr)
+        if not try_to_write(result):
+            raise typer.Exit(1)
+        say(f"the report is {shown(result.path / REPORT_HTML)}")
+    else:
+        name = output_format.value
+        text = getattr(import_module(f"gpuwatch.report.formats.{name}"), f"render_{name}")(diagnosis)
+        sys.stdout.buffer.write(text.encode(errors="replace"))
+        sys.stdout.flush()
+    if open_report:
+        open_in_browser(result.report_path)
+    fail_if_found(diagnosis, fail_on)

@@ -1,0 +1,73 @@
+"""gpuwatch run"""
+
+import re
+from pathlib import Path
+from typing import Annotated, Optional
+
+import typer
+
+from gpuwatch.analysis.catalog import known_ids
+from gpuwatch.commands.options import FailOn, Ignore, Open, fail_if_found, open_in_browser
+from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.launch import settings
+from gpuwatch.launch.child import exit_like
+from gpuwatch.launch.command import resolve, short_name
+from gpuwatch.launch.folders import open_folder
+from gpuwatch.launch.launcher import launch
+from gpuwatch.result import Run
+from gpuwatch.verdict import conclude, shown
+
+_MOST_VIRTUAL_GPUS = 64
+_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def run(
+    words: Annotated[
+        Optional[list[str]],
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="A script; or -- and any command.", show_default=False),
+    ] = None,
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
+    out: Annotated[
+        Optional[Path], typer.Option(help="The run's folder.", show_default="reports/<script>-<time>")
+    ] = None,
+    virtual_gpus: Annotated[
+        Optional[int],
+        typer.Option(
+            min=1, max=_MOST_VIRTUAL_GPUS, metavar="N", help="A dry run on N virtual GPUs; needs no real one."
+        ),
+    ] = None,
+    run_id: Annotated[
+        Optional[str], typer.Option(metavar="ID", help="Launchers with the same id share one run. srun sets it.")
+    ] = None,
+    stop_after: Annotated[
+        Optional[str], typer.Option(metavar="TIME", help="End the job with SIGTERM after 60s, 5m or 1h, and report.")
+    ] = None,
+    fail_on: FailOn = None,
+    ignore: Ignore = None,
+    open_report: Open = False,
+) -> None:
+    """Run a script, a module or a command, then say why its GPUs were idle. Options go before the script."""
+    command, ignored, seconds = resolve(words or [], module), known_ids(ignore or ()), _seconds(stop_after)
+    path, run_id = open_folder(out, run_id or settings.slurm_step(), short_name(command))
+    if virtual_gpus:
+        say(f"a dry run on {virtual_gpus} virtual GPU{'s' * (virtual_gpus > 1)}.")
+    outcome = launch(command, path, run_id, virtual_gpus or 0, seconds)
+    if not outcome.is_last:
+        say(f"the job's last launcher to end gives the verdict; `gpuwatch report {shown(path)}` does at any time.")
+        exit_like(outcome.exit_code)
+    result = Run(path, ignored, live=False)
+    diagnosis = conclude(result)
+    if diagnosis and open_report:
+        open_in_browser(result.report_path)
+    if outcome.exit_code:
+        exit_like(outcome.exit_code)
+    fail_if_found(diagnosis, fail_on)
+
+
+def _seconds(text: Optional[str]) -> Optional[float]:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d*\.?\d+) ?([a-z]*)", text.strip().lower())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise GpuwatchError(f"--stop-after takes a time such as 60s, 5m or 1h, not {text!r}")
+    return float(match[1]) * _UNITS[match[2]]

@@ -1,0 +1,28 @@
+"""What a launcher, or a watch, tells the processes below it through their environment."""
+
+from __future__ import annotations
+
+import os
+
+RUN = "GPUWATCH_RUN"
+RUN_ID = "GPUWATCH_RUN_ID"
+VIRTUAL_GPUS = "GPUWATCH_VIRTUAL_GPUS"
+BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+
+
+def child_environment(run: str, run_id: str, virtual_gpus: int) -> dict[str, str]:
+    python_path = os.pathsep.join(filter(None, (BOOT, os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "PYTHONPATH": python_path, RUN: run, RUN_ID: run_id, VIRTUAL_GPUS: str(virtual_gpus)}
+
+
+def is_launched() -> bool:
+    return VIRTUAL_GPUS in os.environ
+
+
+def slurm_step() -> str | None:
+    """An id that the tasks of one srun share. A step of one task may be a shell that starts many runs."""
+    job, step = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_STEP_ID")
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS")
+    if not job or not step or tasks == "1":
+        return None
+    return "-".join(filter(None, ("slurm", job, step, os.environ.get("SLURM_RESTART_COUNT"))))

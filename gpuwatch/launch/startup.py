@@ -1,0 +1,110 @@
+"""Inside a process that `gpuwatch run` started: begins capture once torch has been imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from gpuwatch.imports import after_import, drop_own_frame
+from gpuwatch.launch import settings
+
+TYPE_CHECKING = False  # importing `typing` here would delay every script
+if TYPE_CHECKING:
+    from typing import Any
+
+_LAUNCHERS = ("torchrun", "accelerate", "torch.distributed.run", "torch.distributed.launch")
+_triggers: list[tuple[Any, str, Any]] = []
+
+
+def wait_for_torch() -> None:
+    if settings.is_launched():
+        after_import("torch", _torch_imported)
+
+
+def _torch_imported() -> None:
+    if count := int(os.environ[settings.VIRTUAL_GPUS]):
+        from gpuwatch import virtual
+
+        virtual.install(count)
+        virtual.on_context_created(_context_made)
+    if _is_helper():
+        _wait_until_it_trains()
+    else:
+        begin(models_may_exist=False)
+
+
+def begin(models_may_exist: bool = True) -> None:
+    import atexit
+    import multiprocessing.util
+    from pathlib import Path
+
+    from gpuwatch.errors import say
+
+    _remove_triggers()
+    try:
+        from gpuwatch.capture import session as capture
+
+        if capture.current:  # the script's own watch() came before its `import torch`
+            return
+        run, run_id, virtual_gpus = (os.environ[n] for n in (settings.RUN, settings.RUN_ID, settings.VIRTUAL_GPUS))
+        session = capture.Session(Path(run), run_id, int(virtual_gpus), models_may_exist)
+    except Exception as error:
+        say(f"process {os.getpid()} is not recorded ({type(error).__name__}: {error}). The training is not affected.")
+        return
+
+    def end() -> None:
+        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+        # mp.spawn turns a rank's exception into sys.exit(1).
+        session.end(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+
+    atexit.register(end)
+    if multiprocessing.parent_process():  # it will leave through os._exit
+        multiprocessing.util.Finalize(None, end, exitpriority=-100)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_wait_until_it_trains)
+
+
+def _is_helper() -> bool:
+    """A launcher, a compile worker, or a child of multiprocessing, which is more often a worker than a rank."""
+    words = [word for word in sys.orig_argv[1:] if not word.startswith("-")] or [""]
+    return (
+        os.path.basename(words[0]) in _LAUNCHERS
+        or "compile_worker" in words[0]
+        or words[0].startswith(("from multiprocessing", "import sys; from multiprocessing", "accelerate."))
+    )
+
+
+def _wait_until_it_trains() -> None:
+    """A process shows itself to be a rank by starting CUDA or by joining a process group."""
+    torch: Any = sys.modules["torch"]
+    places = ((torch._C, "_cuda_init"), (sys.modules.get("torch.distributed.distributed_c10d"), "_update_default_pg"))
+    _remove_triggers()
+    for owner, name in places:
+        if hasattr(owner, name):
+            _triggers.append((owner, name, getattr(owner, name)))
+            setattr(owner, name, _trigger(owner, name))
+
+
+def _trigger(owner: Any, name: str) -> Any:
+    def triggered(*args: Any) -> Any:
+        _remove_triggers()
+        if sys.modules["torch"].utils.data.get_worker_info() is None:
+            begin()
+        try:
+            return getattr(owner, name)(*args)
+        except BaseException as error:
+            drop_own_frame(error)
+            raise
+
+    return triggered
+
+
+def _remove_triggers() -> None:
+    while _triggers:
+        setattr(*_triggers.pop())
+
+
+def _context_made(index: int) -> None:
+    capture: Any = sys.modules.get("gpuwatch.capture.session")
+    if capture and capture.current and capture.current.probes:
+        capture.current.probes.context_made(index)

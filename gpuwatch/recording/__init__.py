@@ -1,0 +1,1 @@
+"""The recording: the only link between capture and analysis."""

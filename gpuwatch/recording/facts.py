@@ -1,0 +1,323 @@
+"""The facts that a process records. Class and field names are part of the format: add, but never rename.
+
+Times are seconds since the epoch. `stack` is a row of the `nodes` table. NONE stands for no id.
+Where a fact has an `id`, a later one with the same id replaces it.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+NONE = -1
+CPU = -1  # in place of a CUDA index
+OTHER_DEVICE = -2  # meta, MPS and the like, or a call with no tensor
+
+
+class Fact(Struct, tag=True, kw_only=True, omit_defaults=True, gc=False):
+    pass
+
+
+# The process
+
+
+class Process(Fact):
+    """Always the first fact of a file."""
+
+    run_id: str
+    role: Literal["launcher", "script"]
+    host: str
+    pid: int
+    started: float
+    command: list[str] = []
+    directory: str = ""
+    environment: dict[str, str] = {}
+    versions: dict[str, str] = {}
+    virtual_gpus: int = 0
+    notebook: bool = False
+    cores: int | None = None  # that affinity allows
+    first_core: int = 0  # ranks that are pinned apart differ in it
+    quota: float | None = None  # cores that the cgroup allows
+
+
+class Torch(Fact):
+    version: str
+    cuda: str | None = None
+    threads: int | None = None
+
+
+class Ended(Fact):
+    time: float
+    exit_code: int | None = None
+    stopped: bool = False  # by --stop-after
+
+
+class Raised(Fact):
+    """The exception that ended the script."""
+
+    time: float
+    kind: str
+    message: str
+    stack: int
+    replica_stack: int = NONE
+
+
+class Missing(Fact):
+    what: str
+    why: str
+
+
+# Code
+
+
+class Source(Fact):
+    path: str
+    text: str
+
+
+class Frame(Fact, frozen=True):
+    """A point in the code. Its id is its position among the file's frames."""
+
+    file: str
+    line: int
+    function: str
+    user: bool = False
+    code: str = ""  # the expression being run
+    whole_line: bool = False  # `code` is all of its line, as on Python 3.10
+    tests_truth: bool = False
+
+
+# Modules
+
+
+class Module(Fact):
+    id: int
+    parent: int
+    name: str
+    kind: str
+    parameter_bytes: int = 0  # its own, without its children's
+
+
+class Wrapper(Fact):
+    """A DataParallel or DDP. Those built at one line around one module count as one."""
+
+    id: int
+    kind: Literal["DataParallel", "DistributedDataParallel"]
+    module: int  # the wrapper's own; NONE for the function data_parallel()
+    inner: int
+    device_ids: list[int]
+    stack: int
+    dim: int = 0
+    ranks: str = ""  # DDP's group
+    calls: int = 0  # every call, not a sample
+    call_stack: int = NONE
+    output_device: int = CPU
+    gathered_bytes: int = 0
+    gathered_shape: list[int] = []
+
+
+class Argument(Struct, gc=False):
+    name: str
+    shape: list[int]
+    chunks: int
+
+
+class Split(Fact):
+    """DataParallel calls from one line whose arguments fell into the same numbers of chunks."""
+
+    id: int
+    wrapper: int
+    stack: int
+    arguments: list[Argument]
+    replicas: int
+    calls: int = 0
+    training: bool = True
+
+
+class Site(Fact):
+    """Where and how a module was called. The `calls` table counts how often."""
+
+    id: int
+    module: int
+    device: int
+    stack: int  # of the outermost call that it is part of
+    shape: list[int] | None = None
+    outermost: bool = False
+    grad: bool = True
+    wrapper: int = NONE  # that it ran inside
+    bypassed: int = NONE  # a wrapper that holds it, while it ran inside none
+    dropped: bool = False  # that wrapper no longer existed
+
+
+class Handoff(Fact):
+    """Work moved from one GPU to another, outside any wrapper."""
+
+    source: int  # a Site
+    target: int
+    dependent: bool  # the target's input was computed, not fresh data
+
+
+class Stray(Fact):
+    """A tensor or layer that a replica met on another device than its own."""
+
+    kind: Literal["tensor", "layer", "original"]
+    path: str  # how the replica reached it; empty if that was not found
+    via: str  # "attribute", "list", "dict", "helper object", "bound method", "closure", "class attribute", "global"
+    owner: int  # the Module that holds it
+    device: int
+    replica_device: int
+    stack: int
+    target: int = NONE  # the Module reached, for an original
+    shape: list[int] | None = None
+    is_parameter: bool = False
+    crashed: bool = False
+
+
+# CUDA
+
+
+class MaskRead(Fact):
+    """CUDA read CUDA_VISIBLE_DEVICES, for good."""
+
+    time: float
+    mask: str | None
+    count: int | None
+    stack: int  # NONE if it was before the watch began
+
+
+class MaskChange(Fact):
+    id: int
+    time: float
+    mask: str | None
+    stack: int
+    for_child: bool = False
+
+
+class Device(Fact):
+    id: int  # the CUDA index
+    uuid: str
+    name: str
+    memory: int
+
+
+class Context(Fact):
+    time: float
+    device: int
+    stack: int
+
+
+# NVML
+
+
+class Driver(Fact):
+    version: str | None = None
+    cuda: int | None = None  # 12040 is 12.4
+
+
+class NoDriver(Fact):
+    cards_on_bus: int = 0
+
+
+class Card(Fact):
+    id: int  # NVML's index
+    uuid: str
+    name: str
+    memory: int | None = None
+    max_clock: int | None = None
+    mig: bool = False
+
+
+class Tenant(Struct, gc=False):
+    pid: int
+    memory: int | None = None
+    ours: bool | None = None  # None where the PID is not one of this machine's, as in a container
+
+
+class Tenants(Fact):
+    """The compute processes on a card, whenever they change."""
+
+    time: float
+    card: int
+    tenants: list[Tenant]
+
+
+# Progress
+
+
+class Series(Fact):
+    """A kind of event that the `marks` table counts."""
+
+    id: int
+    kind: Literal["step", "marked", "forward", "no-grad", "batch", "epoch", "meeting"]
+    label: str  # the optimizer's or model's class, or the collective's name
+    stack: int = NONE
+    owner: int = NONE  # a Module for forward and no-grad, a Loader for batch and epoch
+    devices: list[int] = []  # of an optimizer's parameters
+    parameter_bytes: int = 0
+    ranks: str = ""  # who meets: "0-3,8"
+
+
+class Loader(Fact):
+    id: int
+    stack: int  # where it was built
+    loop_stack: int
+    dataset: str = ""
+    sampler: str = ""
+    batch_size: int | None = None
+    workers: int = 0
+    persistent: bool = False
+    pinned: bool = False
+    spawns: bool = False
+
+
+class Compile(Fact):
+    start: float
+    end: float
+    stack: int
+    reason: str = ""  # Dynamo's, for a recompile
+
+
+class Observation(Fact):
+    """How module calls were seen."""
+
+    id: int = 0
+    sampled: bool = False
+    compiled: bool = False
+
+
+# Ranks
+
+
+class Rank(Fact):
+    time: float
+    rank: int
+    world: int
+    backend: str
+    stack: int
+
+
+class Draw(Fact):
+    """Checksums of one of the first batches: of its sample indices, and of each tensor in it."""
+
+    loader: int
+    number: int
+    indices: int
+    contents: list[int | None]
+
+
+class Reductions(Fact):
+    """Whether gradients were reduced before an optimizer's steps."""
+
+    id: int  # its Series
+    unreduced: int = 0  # the latest steps in a row with no reduction before them
+    longest_before: int = 0  # the longest such streak that a reduction ended
+
+
+class Traffic(Fact):
+    """DDP's own timing of one backward pass."""
+
+    time: float
+    seconds: float
+    overlapped: float
+    gradient_bytes: int

@@ -1,0 +1,108 @@
+"""A run's folder, and the marker files through which its processes agree without talking."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+
+from gpuwatch.errors import GpuwatchError
+
+SUFFIX = ".gpuwatch"
+REPORTS = Path("reports")
+REPORT_HTML = "report.html"
+FINDINGS_JSON = "findings.json"
+_RECORDING = "recording"
+_RUN_MARKER = "run-"
+
+
+def recording_folder(run: Path) -> Path:
+    return run / _RECORDING
+
+
+def recordings(run: Path) -> list[Path]:
+    return list(recording_folder(run).glob(f"*{SUFFIX}"))
+
+
+def file_name(text: str, limit: int = 60) -> str:
+    return re.sub(r"[^\w.-]+", "_", text).strip("._")[:limit] or "run"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def timestamp() -> str:
+    return time.strftime("%Y%m%d-%H%M%S")
+
+
+def open_run(run: Path, run_id: str) -> Path:
+    """Makes `run` the folder of this run id, or joins it if it already is. Returns its absolute path."""
+    marker = _RUN_MARKER + digest(run_id)
+    try:
+        if run.exists() and not run.is_dir():
+            raise GpuwatchError(f"the output folder {run} is a file")
+        # The outputs are looked for first: a launcher of the same job writes them only after its marker.
+        has_outputs = (run / REPORT_HTML).exists() or (run / FINDINGS_JSON).exists() or bool(recordings(run))
+        if has_outputs and not (recording_folder(run) / marker).exists():
+            raise _taken(run)
+        recording_folder(run).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=run).close()
+        made = claim(run, marker)
+        if any(other.name != marker for other in recording_folder(run).glob(f"{_RUN_MARKER}*")):
+            if made:
+                release(run, marker)
+            raise _taken(run)
+    except OSError as error:
+        raise GpuwatchError(f"cannot write to the output folder {run}: {error.strerror}") from None
+    return run.resolve()
+
+
+def open_new_run(script: str, run_id: str) -> Path:
+    """Opens reports/<script>-<time>, with a number behind it if another run began in the same second."""
+    stem = f"{file_name(script)}-{timestamp()}"
+    run, attempt = REPORTS / stem, 1
+    while True:
+        try:
+            run.mkdir(parents=True)
+        except OSError as error:
+            if not run.exists():
+                raise GpuwatchError(f"cannot write to the output folder {run}: {error.strerror}") from None
+            attempt += 1
+            run = REPORTS / f"{stem}-{attempt}"
+        else:
+            return open_run(run, run_id)
+
+
+def claim(run: Path, name: str) -> bool:
+    """True for the one process that asks first."""
+    try:
+        (recording_folder(run) / name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def release(run: Path, name: str) -> None:
+    (recording_folder(run) / name).unlink(missing_ok=True)
+
+
+def claims(run: Path, prefix: str) -> list[Path]:
+    return list(recording_folder(run).glob(f"{prefix}*"))
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Whole or not at all, since several processes may write a report while someone reads it."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _taken(run: Path) -> GpuwatchError:
+    return GpuwatchError(f"{run} already holds another run: choose another output folder")

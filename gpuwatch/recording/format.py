@@ -1,0 +1,59 @@
+"""The layout of a recording's file: a version line, then framed batches. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import struct
+from typing import TYPE_CHECKING, Union
+
+from msgspec import Struct
+
+from gpuwatch.recording.facts import Fact
+
+VERSION = 1
+SIGNATURE = b"gpuwatch recording "
+MASK = "***"  # in place of a secret
+MAX_BATCH_BYTES = 64 << 20
+MAX_RUN_BYTES = 4 << 30
+
+# Length of the batch, its CRC-32, and the CRC-32 of those two: a damaged length must not pass for a torn tail.
+FRAME = struct.Struct("<III")
+
+# Rows of fixed width, so that a day of them loads in one call. The codes mean the same to struct and to numpy.
+# `time` is stored relative to the batch's. NaN, or the highest value of an unsigned code, means not measured.
+TABLES: dict[str, dict[str, str]] = {
+    "nodes": {"parent": "i", "frame": "i"},
+    "probes": {"time": "f", "late": "f", "stack": "i", "module": "i", "asked": "H", "empty": "H", "flags": "B"},
+    "marks": {"time": "f", "series": "H", "count": "I"},
+    "calls": {"time": "f", "site": "I", "count": "I", "work": "f"},
+    "collections": {"time": "f", "seconds": "f"},
+    "cpu": {"time": "f", "own": "f", "workers": "H", "worker_cores": "f", "worker_disk": "f", "worker_read": "f"},
+    "tensors": {"time": "f", "device": "B", "allocated": "f", "peak": "f"},
+    "utilization": {"time": "f", "card": "B", "percent": "B"},
+    "readings": {
+        "time": "f",
+        "card": "B",
+        "percent": "e",
+        "memory": "f",
+        "power": "e",
+        "clock": "e",
+        "reasons": "H",
+        "sm_activity": "e",
+    },
+}
+PROBED_DEVICES = 16  # the bits of `asked` and `empty`
+UNKNOWN_REASONS = 0xFFFF
+
+# The bits of a probe's `flags`.
+ANOMALY_DETECTION = 1
+ANOTHER_THREAD_SAVES = 2
+
+if TYPE_CHECKING:
+    AnyFact = Fact
+else:
+    AnyFact = Union[tuple(Fact.__subclasses__())]  # noqa: UP007
+
+
+class Batch(Struct, array_like=True, gc=False):
+    time: float
+    facts: list[AnyFact]
+    tables: dict[str, bytes]

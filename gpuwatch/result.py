@@ -1,0 +1,97 @@
+"""A run, as a program or a notebook sees it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpuwatch.analysis.catalog import known_ids
+from gpuwatch.recording.folder import FINDINGS_JSON, REPORT_HTML, replace_file
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from gpuwatch.analysis.model import Diagnosis, Finding
+
+
+class Run:
+    """What was found in one run. While the run goes on, each question is answered from what is recorded so far."""
+
+    def __init__(self, path: Path, ignore: Iterable[str] = (), live: bool | None = None) -> None:
+        self.path = path
+        self._ignore = known_ids(ignore)
+        self._flush: Callable[[], object] | None = None
+        self._live, self._follows = live, True
+        self._diagnosis: Diagnosis | None = None
+        self._shown_in_cell: int | None = None
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        """All that the report shows."""
+        if self._diagnosis is None or (self._follows and self._diagnosis.outcome == "running"):
+            from gpuwatch.analysis.diagnose import diagnose
+
+            self._diagnosis = diagnose(self._logs(), self._ignore, self._live)
+        return self._diagnosis
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Most important first."""
+        return self.diagnosis.findings
+
+    @property
+    def report_path(self) -> Path:
+        """The HTML report, which is written now if it is not there yet."""
+        if not (self.path / REPORT_HTML).exists():
+            self.write_report()
+        return self.path / REPORT_HTML
+
+    @property
+    def tables(self) -> dict[str, DataFrame]:
+        """The findings, the devices and the raw readings, by name."""
+        from gpuwatch.analysis.tables import tables
+
+        return tables(self._logs(), self.diagnosis)
+
+    def write_report(self) -> None:
+        """Writes report.html and findings.json."""
+        from gpuwatch.report.formats.json import render_json
+        from gpuwatch.report.html import render_html
+
+        diagnosis = self.diagnosis
+        replace_file(self.path / FINDINGS_JSON, render_json(diagnosis))
+        replace_file(self.path / REPORT_HTML, render_html(diagnosis))
+
+    def __repr__(self) -> str:
+        return f"<gpuwatch.Run {self.path}>"
+
+    def _repr_html_(self) -> str:
+        from gpuwatch.report.html import render_inline
+
+        return render_inline(self.diagnosis)
+
+    def _ipython_display_(self) -> None:
+        """Once for each cell: stop() shows the result, and may also be the cell's last expression."""
+        ipython: Any = sys.modules["IPython"]
+        cell = ipython.get_ipython().execution_count
+        if cell != self._shown_in_cell:
+            self._shown_in_cell = cell
+            ipython.display.display({"text/html": self._repr_html_(), "text/plain": self.diagnosis.headline}, raw=True)
+
+    def _logs(self) -> Any:
+        from gpuwatch.recording.reader import read_run
+
+        if self._flush:
+            self._flush()
+        return read_run(self.path)
+
+
+def load(path: str | os.PathLike[str], ignore: Iterable[str] = ()) -> Run:
+    """Opens a saved run: finished, crashed, or as far as it has come. It needs no GPU and no torch."""
+    run = Run(Path(path).expanduser(), ignore)
+    run._follows = False
+    _ = run.diagnosis  # so that a bad path fails here
+    return run
