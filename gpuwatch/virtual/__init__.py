@@ -13,8 +13,9 @@ __all__ = ["ENVIRONMENT", "OLDEST_TORCH", "install", "on_context_created"]
 
 OLDEST_TORCH = (2, 6)
 
-#: Variables that must be set before torch is imported.
-ENVIRONMENT: dict[str, str] = {}
+#: Variables that must be set before torch is imported. Without this one, transformers downloads CUDA kernels for a
+#: model that it loads onto a GPU.
+ENVIRONMENT: dict[str, str] = {"USE_HUB_KERNELS": "NO"}
 
 _context_listeners: list[Callable[[int], None]] = []
 

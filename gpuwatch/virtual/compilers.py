@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import torch
 
 from gpuwatch.imports import after_import
@@ -12,6 +14,12 @@ def _run_compiled_code_eagerly() -> None:
     torch.compiler.set_stance("force_eager")
 
 
+def _keep_fake_tensors_off_cuda() -> None:
+    """DTensor works out shapes with fake tensors, which open the real device if they believe there is one."""
+    sys.modules["torch._subclasses.fake_tensor"].FakeTensorMode.avoid_device_init = True
+
+
 def install() -> None:
     torch.jit._state.disable()
     after_import("torch._dynamo", _run_compiled_code_eagerly)
+    after_import("torch._subclasses.fake_tensor", _keep_fake_tensors_off_cuda)

@@ -16,8 +16,9 @@ from .refusals import RefusingNamespace
 _WITHOUT_EFFECT = (
     *("_cuda_emptyCache", "_cuda_ipc_collect", "_cuda_clearCublasWorkspaces", "_cuda_sleep", "_host_emptyCache"),
     *("_cuda_setMemoryFraction", "_cuda_set_sync_debug_mode", "_cuda_cudaCachingAllocator_set_allocator_settings"),
-    *("_accelerator_emptyCache", "_accelerator_emptyHostCache", "_cuda_getArchFlags"),
+    *("_accelerator_emptyCache", "_accelerator_emptyHostCache"),
 )
+_NCCL_VERSION = 2 << 32 | 21 << 16 | 5  # 2.21.5. torch logs it, and compares it before it uses bfloat16
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ def install() -> None:
         _cuda_canDeviceAccessPeer=lambda device, peer: device != peer,
         _cuda_isCurrentStreamCapturing=lambda: False,
         _cuda_get_sync_debug_mode=lambda: 0,
+        _cuda_getArchFlags=lambda: "sm_80",
+        _nccl_version=lambda: _NCCL_VERSION,
+        _nccl_version_suffix=lambda: b"",
         _cuda_getAllocatorBackend=lambda: "native",
         _cuda_getMemoryFraction=lambda index: 1.0,
         _cuda_memoryStats=memory.stats,

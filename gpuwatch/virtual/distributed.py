@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import inspect
+import re
+import sys
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import driver, mode
+from gpuwatch.imports import after_import
+
+from . import driver, errors, mode
 from .driver import HOST
 from .patching import wrap
 from .tags import index_of, place, real_tensors, tensors_in
@@ -21,6 +28,11 @@ _COLLECTIVES = (
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced", "reduce_scatter_single"),
     *("alltoall", "alltoall_base", "all_to_all_single"),
 )
+_INTO_ONE_TENSOR = ("_allgather_base", "all_gather_single", "_reduce_scatter_base", "reduce_scatter_single")
+_GLOO_LACKS = re.compile(r"does not (support|implement)|Cannot use ReduceOp")
+
+# By group name. Setting `bound_device_id` itself would make torch split groups, which gloo cannot do.
+_bound_devices: dict[str, int] = {}
 
 
 def _is_gpu_only(group: Any) -> bool:
@@ -44,10 +56,8 @@ def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         c10d._world.pg_backend_config[group] = config
         if device is not None and "nccl" in config:  # NCCL then connects at once
             _bound_devices[group.group_name] = driver.ensure_context(driver.resolve_gpu(device))
+            warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     return group, store
-
-
-_bound_devices: dict[str, int] = {}
 
 
 def _run_collective(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,8 +66,20 @@ def _run_collective(original: Callable[..., Any], group: Any, /, *args: Any, **k
         with real_tensors():
             if any(index_of(tensor) == HOST for tensor in tensors_in((*args, *kwargs.values()))):
                 raise RuntimeError("No backend type associated with device type cpu")
-    with mode.set_aside():
-        return original(group, *args, **kwargs)
+    try:
+        with mode.set_aside():
+            return original(group, *args, **kwargs)
+    except RuntimeError as error:
+        if _is_gpu_only(group) and "gloo" in str(error).lower() and _GLOO_LACKS.search(str(error)):
+            raise errors.unsupported("This NCCL collective", f"In its place, gloo said: {error}") from None
+        raise
+
+
+def _flatten_for_gloo(original: Callable[..., Any], group: Any, output: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """NCCL only counts elements, so it takes stacked shapes as well. Gloo insists on concatenated ones."""
+    if _is_gpu_only(group) and output.is_contiguous():
+        output, source = output.view(-1), source.reshape(-1)
+    return original(group, output, source, *args, **kwargs)
 
 
 def _run_barrier(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,18 +106,36 @@ def _place_bucket(original: Callable[..., Any], bucket: Any) -> Any:
         return place(original(bucket), index_of(parameters[0]) if parameters else HOST)
 
 
+class _LocalRandomness:
+    """DTensor's tracker gives each shard its numbers by editing the CUDA generator's state, which ours lacks."""
+
+    distribute_region_enabled = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _distribute_region(self, *args: Any, **kwargs: Any) -> nullcontext[None]:
+        return nullcontext()
+
+
+def _draw_shards_locally() -> None:
+    vars(sys.modules["torch.distributed.tensor._random"])["OffsetBasedRNGTracker"] = _LocalRandomness
+
+
 def install() -> None:
     if not dist.is_available():
         return
     c10d = dist.distributed_c10d
     group: Any = dist.ProcessGroup
-    vars(c10d)["_NCCL_AVAILABLE"] = True
+    vars(c10d).update(_NCCL_AVAILABLE=True, default_pg_nccl_timeout=timedelta(minutes=10))
     wrap(c10d, "_new_process_group_helper", _create_group)
     if hasattr(c10d, "has_torch_function"):
         wrap(c10d, "has_torch_function", _has_other_torch_function)
     for name in _COLLECTIVES:
         if hasattr(group, name):  # torch renames them from time to time
             wrap(group, name, _run_collective)
+            if name in _INTO_ONE_TENSOR:
+                wrap(group, name, _flatten_for_gloo)
     wrap(group, "barrier", _run_barrier)
     wrap(dist, "_verify_params_across_processes", _run_collective)
     wrap(dist.GradBucket, "buffer", _place_bucket)
@@ -103,3 +143,4 @@ def install() -> None:
     # Collectives of Python objects choose their device by this: under NCCL, the current GPU.
     device_types = group._device_types.fget
     group._device_types = property(lambda self: [torch.device("cuda")] if _is_gpu_only(self) else device_types(self))
+    after_import("torch.distributed.tensor._random", _draw_shards_locally)

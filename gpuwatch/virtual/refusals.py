@@ -20,8 +20,7 @@ _ENTRY_POINTS = ("_cuda_", "_nccl_", "_accelerator_", "_gds_")
 # These only read or write a setting of the build.
 _HARMLESS = {
     *("_cuda_getCompiledVersion", "_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit"),
-    *("_nccl_version", "_nccl_version_suffix", "_accelerator_getAllocatorSettings"),
-    "_accelerator_setAllocatorSettings",
+    *("_accelerator_getAllocatorSettings", "_accelerator_setAllocatorSettings"),
 }
 
 
@@ -69,9 +68,8 @@ def _missing_entry_point(name: str) -> Any:
     raise AttributeError(f"module 'torch._C' has no attribute '{name}'")
 
 
-def _refuse_class(cls: type, what: str) -> None:
-    vars_of_class: Any = cls
-    vars_of_class.__new__ = staticmethod(hidden(refusal(what)))
+def _refuse_class(cls: Any, what: str) -> None:
+    cls.__new__ = staticmethod(hidden(refusal(what)))
 
 
 def _refuse_triton_kernels() -> None:
