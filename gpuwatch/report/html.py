@@ -100,9 +100,11 @@ def _script_hash(script: str) -> Markup:
 
 
 def _excerpt(location: Location) -> list[tuple[int, str]]:
-    """Without the indentation that all its lines share, which would fill a phone's screen."""
+    """Without blank lines at its ends, or the indentation that all its lines share."""
     lines = textwrap.dedent("\n".join(text.rstrip().replace("\n", " ") for _, text in location.excerpt)).split("\n")
-    return [(number, line) for (number, _), line in zip(location.excerpt, lines, strict=False)]
+    numbered = [(number, line) for (number, _), line in zip(location.excerpt, lines, strict=False)]
+    filled = [location.line, *(number for number, line in numbered if line)]
+    return [(number, line) for number, line in numbered if min(filled) <= number <= max(filled)]
 
 
 def _anchors(findings: list[Finding]) -> list[str]:

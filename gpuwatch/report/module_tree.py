@@ -29,7 +29,7 @@ def cells(row: ModuleRow, columns: list[str]) -> Markup:
 def _cell(cell: Cell | None) -> str:
     if cell is None or not cell.calls:
         return "<td>&ndash;</td>"
-    shape = "" if cell.shape is None else f" <span>[{', '.join(f'{length:d}' for length in cell.shape)}]</span>"
+    shape = "" if cell.shape is None else f" <span>({', '.join(f'{length:d}' for length in cell.shape)})</span>"
     if not cell.outside_wrapper:
         return f'<td class="ran">{cell.calls:,}{shape}</td>'
     how_many = "all" if cell.outside_wrapper == cell.calls else f"{cell.outside_wrapper:,}"

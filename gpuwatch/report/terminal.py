@@ -24,7 +24,7 @@ def print_verdict(diagnosis: Diagnosis, file: TextIO) -> None:
     _groups(out, diagnosis)
     if diagnosis.crash:
         _crash(out, diagnosis.crash)
-    _findings(out, diagnosis.findings)
+    _findings(out, diagnosis)
     _ranks(out, wording.ranks_worth_showing(diagnosis))
     if diagnosis.host_time:
         _host_time(out, diagnosis.host_time)
@@ -50,7 +50,10 @@ def print_comparison(comparison: Comparison, file: TextIO) -> None:
     _block(out, gains)
 
     changes = [
-        [out.plain(label, "green" if label == "Fixed" else _SEVERITY_STYLES[finding.severity]), _brief(out, finding)]
+        [
+            out.plain(label, "green" if label == "Fixed" else _SEVERITY_STYLES[finding.severity]),
+            _brief(out, finding.title, finding),
+        ]
         for label, findings in wording.finding_changes(comparison).items()
         for finding in findings
     ]
@@ -76,7 +79,7 @@ def print_machine(diagnosis: Diagnosis, file: TextIO) -> None:
             if gpu.host == host.name
         ]
         _table(out, ["CUDA index", "nvidia-smi", "Card", "Memory", "Status"], cards)
-    _findings(out, diagnosis.findings, brief_info=False)
+    _findings(out, diagnosis, brief_info=False)
     _block(out, [[out.plain("Not measured:", "dim"), out.prose(reason)] for reason in diagnosis.not_measured])
     _notes(out, wording.notes(diagnosis))
 
@@ -92,8 +95,13 @@ def _block(out: Printer, rows: list[list[Text]]) -> None:
 
 
 def _table(out: Printer, header: list[str], rows: list[list[str]]) -> None:
-    if rows:
-        _block(out, [[out.plain(name, "dim") for name in header], *([out.plain(cell) for cell in row] for row in rows)])
+    """Leaves out the columns that hold nothing."""
+    columns = [
+        [out.plain(name, "dim"), *map(out.plain, cells)]
+        for name, *cells in zip(header, *rows, strict=True)
+        if any(cells)
+    ]
+    _block(out, [list(row) for row in zip(*columns, strict=True)])
 
 
 def _groups(out: Printer, diagnosis: Diagnosis) -> None:
@@ -126,26 +134,28 @@ def _crash(out: Printer, crash: Crash) -> None:
         out.line(out.plain(line), indent=2)
 
 
-def _findings(out: Printer, findings: list[Finding], brief_info: bool = True) -> None:
+def _findings(out: Printer, diagnosis: Diagnosis, brief_info: bool = True) -> None:
     briefs = []
-    for finding in findings:
+    for finding in diagnosis.findings:
         if brief_info and finding.severity == "info":
-            briefs.append([out.plain("info", "dim"), _brief(out, finding)])
+            gist = finding.fix if finding.title in diagnosis.headline else finding.title
+            briefs.append([out.plain("info", "dim"), _brief(out, gist, finding)])
         else:
-            _finding(out, finding)
+            _finding(out, finding, diagnosis)
     _block(out, briefs)
 
 
-def _brief(out: Printer, finding: Finding) -> Text:
+def _brief(out: Printer, gist: str, finding: Finding) -> Text:
     place = f", {finding.location}" if finding.location else ""
-    return out.prose(finding.title) + out.plain(f" ({finding.id}{place})", "dim")
+    return out.prose(gist) + out.plain(f" ({finding.id}{place})", "dim")
 
 
-def _finding(out: Printer, finding: Finding) -> None:
+def _finding(out: Printer, finding: Finding, diagnosis: Diagnosis) -> None:
     out.gap()
     tags = ", ".join([finding.id, *wording.consequences(finding)])
     out.line(out.plain(finding.severity.upper(), _SEVERITY_STYLES[finding.severity]) + out.plain(f"  {tags}", "dim"))
-    out.line(out.prose(finding.title, "bold"), indent=2)
+    if finding.title not in diagnosis.headline:
+        out.line(out.prose(finding.title, "bold"), indent=2)
     if finding.location:
         out.verbatim(_source_line(out, finding.location), indent=2)
     for fact in finding.evidence:
@@ -155,7 +165,7 @@ def _finding(out: Printer, finding: Finding) -> None:
     if finding.diff:
         for line, role in diff_lines(finding.diff):
             out.verbatim(out.plain(line.expandtabs(4), _DIFF_STYLES[role]), indent=4)
-    if gain := wording.gain(finding):
+    if gain := wording.gain(finding, diagnosis.virtual):
         out.line(out.plain(gain), indent=2)
 
 
@@ -184,7 +194,7 @@ def _host_time(out: Printer, host_time: HostTime) -> None:
     out.gap()
     out.line(out.plain(summary), label=out.plain("Host time (not GPU time): ", "bold"))
     rows = [
-        [out.plain(wording.percent(line.share).rjust(4)), out.plain(line.activity, "dim"), out.plain(line.label)]
+        [out.plain(wording.percent(line.share).rjust(4)), out.plain(line.activity, "dim"), out.prose(line.label)]
         for line in host_time.lines[:_HOST_LINES]
     ]
     out.rows(rows, indent=2)

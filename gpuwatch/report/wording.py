@@ -89,11 +89,12 @@ def speedup(factor: float) -> str:
     return f"{factor:.2f}x" if abs(factor - 1) < 0.2 else f"{factor:.1f}x"
 
 
-def gain(finding: Finding) -> str:
+def gain(finding: Finding, virtual: bool) -> str:
     """What the finding costs and what its fix should bring; empty where neither is known."""
     sentences = []
     if finding.share is not None:
-        whose = "this GPU's" if len(finding.devices) == 1 else "these GPUs'"
+        real_gpus = 0 if virtual else len(finding.devices)
+        whose = {0: "the training", 1: "this GPU's"}.get(real_gpus, "these GPUs'")
         sentences.append(f"Costs {percent(finding.share)} of {whose} time.")
     if finding.speedup is not None:
         sentences.append(f"Estimate: once fixed, steps should run about {speedup(finding.speedup)} as fast.")

@@ -186,7 +186,7 @@ def module_map(columns: list[str], bypassed: bool, layers: int = 3) -> ModuleMap
 
 def host_time() -> HostTime:
     activities = {"forward": 0.31, "backward": 0.42, "optimizer": 0.07, "data loading": 0.17, "other Python": 0.03}
-    lines = [HostLine("train.py:90", 0.42, "backward"), HostLine("train.py:88", 0.31, "forward")]
+    lines = [HostLine("train.py:90 `loss.backward()`", 0.42, "backward"), HostLine("train.py:88", 0.31, "forward")]
     return HostTime(activities=activities, lines=lines, flame=flame("data loading", 52))
 
 
@@ -238,7 +238,7 @@ def dry() -> Diagnosis:
     virtual = {"name": "Virtual GPU", "uuid": None, "card_index": None, "memory_total": None}
     sentence = broken().devices[1].sentence
     cards = [
-        unmeasured(0, status="all the work", module_calls=1240, memory_peak=90 * 2**20, **virtual),
+        unmeasured(0, status="all the work", memory_peak=90 * 2**20, **virtual),
         unmeasured(1, state="idle", status="no work", sentence=sentence, finding=BYPASSED.id, **virtual),
     ]
     groups = [

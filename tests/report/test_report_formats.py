@@ -102,7 +102,9 @@ def test_users_text_adds_no_markdown_structure() -> None:
     assert one_line(run.command) in [token.content for token in inlines if token.type == "code_inline"]
 
 
-@pytest.mark.parametrize("note", ["1. one", "2) two", "- dash", "+ plus", "---", "# hash", "    indented", "~~~"])
+@pytest.mark.parametrize(
+    "note", ["1. one", "2) two", "- dash", "+ plus", "---", "# hash", "    indented", "~~~", "__init__ of a_b"]
+)
 def test_users_text_starts_no_markdown_block(note: str) -> None:
     html = MARKDOWN.render(render_markdown(replace(sample_runs.empty(), notes=[note])))
     assert f"<p>{note.strip()}</p>" in html

@@ -53,6 +53,20 @@ def test_a_sentence_that_repeats_a_title_is_said_once() -> None:
     assert printed(sample_runs.broken()).count(sample_runs.STARVED.title) == 1
 
 
+def test_a_title_that_the_headline_holds_is_said_once() -> None:
+    for run in (sample_runs.broken(), sample_runs.cpu_only()):
+        finding = run.findings[0]
+        text = printed(replace(run, headline=f"GPU 1 got no work. {finding.title}"))
+        assert text.count(finding.title) == 1
+        assert finding.fix in text
+
+
+def test_dry_run_claims_no_gpu_time() -> None:
+    run = sample_runs.many_ranks()
+    assert "Costs 35% of these GPUs' time." in printed(run)
+    assert "Costs 35% of the training time." in printed(replace(run, virtual=True))
+
+
 def test_healthy_verdict_is_a_few_lines() -> None:
     assert len(printed(sample_runs.healthy()).splitlines()) <= 5
 

@@ -9,7 +9,7 @@ from gpuwatch.analysis.model import Diagnosis, Finding, HostTime, Location
 from gpuwatch.report import wording
 from gpuwatch.report.text import code_spans, one_line, printable
 
-_MARKUP = re.compile(r"[\\`*_\[\]<>&#~$]")
+_MARKUP = re.compile(r"[\\`*\[\]<>&#~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain
 _BLOCK_MARKER = re.compile(r"^(\d*)([-+=.)])(?=\s|\2|$)")
 
 
@@ -29,7 +29,7 @@ def _blocks(diagnosis: Diagnosis) -> Iterator[str]:
         yield _fence(crash.message, "text")
         yield from _source(crash.location)
     for finding in diagnosis.findings:
-        yield from _finding(finding)
+        yield from _finding(finding, diagnosis.virtual)
     ranks = [
         [
             _plain(row.title),
@@ -46,7 +46,7 @@ def _blocks(diagnosis: Diagnosis) -> Iterator[str]:
     yield from _machine(diagnosis)
 
 
-def _finding(finding: Finding) -> Iterator[str]:
+def _finding(finding: Finding, virtual: bool) -> Iterator[str]:
     yield f"### {_prose(finding.title)}"
     yield ", ".join([f"**{finding.severity}**", _code(finding.id), *wording.consequences(finding)])
     yield from _source(finding.location)
@@ -54,7 +54,7 @@ def _finding(finding: Finding) -> Iterator[str]:
     if finding.fix:
         yield f"**Fix:** {_prose(finding.fix)}"
     yield _fence(finding.diff or "", "diff")
-    yield _plain(wording.gain(finding))
+    yield _plain(wording.gain(finding, virtual))
 
 
 def _source(location: Location | None) -> Iterator[str]:
@@ -68,9 +68,9 @@ def _host_time(host_time: HostTime) -> Iterator[str]:
     shares = ", ".join(
         f"{name} {wording.percent(share)}" for name, share in wording.largest_first(host_time.activities)
     )
-    yield f"{wording.HOST_TIME_CAVEAT} {_plain(shares)}."
+    yield f"{wording.HOST_TIME_CAVEAT} By activity: {_plain(shares)}."
     lines = [
-        [_plain(wording.percent(line.share)), _plain(line.activity), _code(line.label)] for line in host_time.lines
+        [_plain(wording.percent(line.share)), _plain(line.activity), _prose(line.label)] for line in host_time.lines
     ]
     yield _table(["Share", "Activity", "Line"], lines)
 
@@ -98,11 +98,12 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _plain(text: str) -> str:
-    return _BLOCK_MARKER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", one_line(text)))
+    return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
 def _prose(text: str) -> str:
-    return "".join(_code(part) if is_code else _plain(part) for part, is_code in code_spans(text.strip()))
+    line = "".join(_code(part) if is_code else _plain(part) for part, is_code in code_spans(text.strip()))
+    return _BLOCK_MARKER.sub(r"\1\\\2", line)
 
 
 def _code(text: str) -> str:
