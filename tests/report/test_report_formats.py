@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from gpuwatch.analysis.model import Diagnosis
 from gpuwatch.report import wording
-from gpuwatch.report.formats import render_json, render_markdown, render_trace
+from gpuwatch.report.formats.json import render_json
+from gpuwatch.report.formats.markdown import render_markdown
+from gpuwatch.report.formats.trace import render_trace
 from gpuwatch.report.text import one_line
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -124,7 +126,7 @@ def test_a_small_share_and_an_unknown_one_differ_from_zero() -> None:
 
 def test_reports_load_no_heavy_library() -> None:
     script = (
-        "import sys, gpuwatch.report.html, gpuwatch.report.terminal, gpuwatch.report.formats;"
+        "import sys, gpuwatch.report.html, gpuwatch.report.terminal, gpuwatch.report.formats.json;"
         "print({'torch', 'pandas', 'plotly'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
