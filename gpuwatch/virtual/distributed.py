@@ -75,7 +75,9 @@ def _run_collective(original: Callable[..., Any], group: Any, /, *args: Any, **k
         raise
 
 
-def _flatten_for_gloo(original: Callable[..., Any], group: Any, output: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _flatten_for_gloo(
+    original: Callable[..., Any], group: Any, output: Tensor, source: Tensor, *args: Any, **kwargs: Any
+) -> Any:
     """NCCL only counts elements, so it takes stacked shapes as well. Gloo insists on concatenated ones."""
     if _is_gpu_only(group) and output.is_contiguous():
         output, source = output.view(-1), source.reshape(-1)

@@ -15,7 +15,7 @@ class DryRunError(RuntimeError):
 _NEEDS_REAL_GPU = re.compile(
     r"with arguments from the '\w*(CPU|CUDA)' backend|not implemented for '(Half|BFloat16|Float8\w+)'"
     r"|must be a CUDA tensor|No (available kernel|viable backend)|not (compiled|linked) with (support for )?(CUDA|cuda)"
-    r"|no NVIDIA driver|CUDA driver version is insufficient|without ATen_cuda library"
+    r"|no NVIDIA driver|No CUDA GPUs are available|CUDA driver version is insufficient|without ATen_cuda library"
 )
 
 

@@ -70,12 +70,28 @@ def _repr(call: Call) -> str:
         return torch._tensor_str._str(*call.args, **call.kwargs)
 
 
+@rule("__format__")
+def _format(call: Call) -> str:
+    tensor, specification = call.args
+    if tensor.dim() == 0 or specification:
+        return call.run()
+    with switched_on():
+        return str(tensor)
+
+
+def _create_nested(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The one factory that torch does not hand to modes."""
+    with set_aside():
+        return create(Call(original, "nested_tensor", args, kwargs))
+
+
 def _run_thread(bootstrap: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
     with VirtualGpuMode():
         bootstrap(thread)
 
 
 def install() -> None:
+    wrap(vars(torch._C)["_nested"], "nested_tensor", _create_nested)
     # The stack of modes belongs to a thread. This is outside run(), which subclasses override and tracebacks show.
     wrap(threading.Thread, "_bootstrap_inner", _run_thread)
     VirtualGpuMode().__enter__()

@@ -67,6 +67,9 @@ class Generator(torch._C.Generator, metaclass=_AnyGenerator):
     def seed(self) -> int:
         return super().seed() ^ _SEED_SALT
 
+    def clone_state(self) -> torch._C.Generator:
+        return Generator(self._device).set_state(self.get_state())
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self._device,), super().__reduce__()[2]
 

@@ -29,6 +29,11 @@ def _restore(storage: UntypedStorage, location: str) -> UntypedStorage | None:
     return tag_storage(storage, driver.resolve(torch.serialization._validate_device(location, "cuda")))
 
 
+def _create(original: Callable[..., UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage:
+    index = HOST if kwargs.get("device") is None else driver.resolve(kwargs["device"])
+    return original(*args, **kwargs) if index == HOST else tag_storage(original(*args), index)
+
+
 def _copy_to_gpu(storage: UntypedStorage, device: Any = None, non_blocking: bool = False) -> UntypedStorage:
     return tag_storage(storage.clone(), driver.resolve_gpu(device))
 
@@ -56,5 +61,6 @@ def _send(storage: UntypedStorage) -> Any:
 def install() -> None:
     torch.serialization.register_package(0, _location, _restore)  # type: ignore[arg-type]
     replace(UntypedStorage, cuda=_copy_to_gpu)
+    wrap(UntypedStorage, "__new__", _create)
     wrap(UntypedStorage, "resize_", _resize)
     ForkingPickler.register(UntypedStorage, _send)

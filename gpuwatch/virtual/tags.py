@@ -5,6 +5,7 @@ These functions work on the real CPU tensors: call them from a rule, where the m
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,9 @@ _Result = TypeVar("_Result")
 
 _TAG = "_virtual_gpu"
 _PINNED = "_virtually_pinned"
+
+# Older versions let the garbage collector empty the __dict__ of a storage that only a tensor's C++ still needs.
+_COLLECTOR_CLEARS_TAGS = torch.__version__ < "2.11"
 
 real_tensors = torch._C.DisableTorchFunction
 
@@ -54,6 +58,8 @@ def tag_storage(storage: _Result, index: int) -> _Result:
     tag = storage.__dict__.get(_TAG)
     if tag is None:
         tag = storage.__dict__[_TAG] = Allocation(index)
+        if _COLLECTOR_CLEARS_TAGS and isinstance(storage, torch.UntypedStorage):
+            ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(storage))
     if isinstance(storage, torch.UntypedStorage):
         tag.resize(storage.nbytes())
     return storage
