@@ -49,6 +49,14 @@ def _set_gradient(call: Call) -> None:
     call.run()
 
 
+@rule("grad")
+def _compute_gradients(call: Call) -> Any:
+    gradients, inputs = call.run(), call.argument(1, "inputs")
+    if isinstance(gradients, dict):
+        return {name: _adopt(gradient, index_of(inputs[name])) for name, gradient in gradients.items()}
+    return tuple(map(_adopt, gradients, _indices(inputs)))
+
+
 @rule("register_hook")
 def _register_hook(call: Call) -> Any:
     tensor, hook = call.args[0], call.argument(1, "hook")
@@ -77,10 +85,7 @@ def _run_backward(original: Callable[..., Any], outputs: Sequence[Any], *args: A
         for leaf in leaves:  # so that gradients count as memory before anyone reads .grad
             if leaf.is_leaf:
                 place(leaf.grad, index_of(leaf))
-    if not gradients:
-        return gradients
-    inputs = args[3] if len(args) > 3 else kwargs["inputs"]  # only torch.autograd.grad returns gradients
-    return tuple(map(_adopt, gradients, _indices(inputs)))
+    return gradients
 
 
 def _apply_function(original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -30,6 +31,7 @@ _COLLECTIVES = (
 )
 _INTO_ONE_TENSOR = ("_allgather_base", "all_gather_single", "_reduce_scatter_base", "reduce_scatter_single")
 _GLOO_LACKS = re.compile(r"does not (support|implement)|Cannot use ReduceOp")
+_GLOO_SETTLE_S = 0.1
 
 # By group name. Setting `bound_device_id` itself would make torch split groups, which gloo cannot do.
 _bound_devices: dict[str, int] = {}
@@ -45,19 +47,30 @@ def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     call = inspect.signature(original).bind(*args, **kwargs)
     asked, device = call.arguments["backend"], call.arguments.get("device_id")
     config = str(c10d.BackendConfig(asked))
-    if "nccl" not in config and device is None:
-        return original(*args, **kwargs)
-    if "nccl" in config and not driver.cards():
-        raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
-    call.arguments.update(backend=c10d.Backend.GLOO, backend_options=None, device_id=None)
+    if "nccl" in config:
+        if not driver.cards():
+            raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
+        call.arguments.update(backend=c10d.Backend.GLOO, backend_options=None)
+    call.arguments.update(device_id=None)
     group, store = original(*call.args, **call.kwargs)
-    if isinstance(group, dist.ProcessGroup):  # and not the marker for a rank outside the group
+    if "nccl" in config and isinstance(group, dist.ProcessGroup):  # and not the marker for a rank outside the group
         c10d._world.pg_map[group] = asked, store
         c10d._world.pg_backend_config[group] = config
-        if device is not None and "nccl" in config:  # NCCL then connects at once
+        if device is not None:  # NCCL then connects at once
             _bound_devices[group.group_name] = driver.ensure_context(driver.resolve_gpu(device))
             warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     return group, store
+
+
+def _destroy_group(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Gloo's threads need the GIL to drop their last work, and gloo has no call that waits for that.
+
+    If they have not had it by the time DDP frees the group, DDP waits for them with the GIL held, for ever.
+    """
+    time.sleep(_GLOO_SETTLE_S)
+    original(*args, **kwargs)
+    if not dist.is_initialized():
+        _bound_devices.clear()
 
 
 def _run_collective(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,6 +144,8 @@ def install() -> None:
     group: Any = dist.ProcessGroup
     vars(c10d).update(_NCCL_AVAILABLE=True, default_pg_nccl_timeout=timedelta(minutes=10))
     wrap(c10d, "_new_process_group_helper", _create_group)
+    wrap(c10d, "destroy_process_group", _destroy_group)
+    vars(dist)["destroy_process_group"] = c10d.destroy_process_group
     if hasattr(c10d, "has_torch_function"):
         wrap(c10d, "has_torch_function", _has_other_torch_function)
     for name in _COLLECTIVES:

@@ -11,7 +11,7 @@ from .driver import HOST, label
 from .operations import Call, common_device, compute, rule
 from .tags import index_of, place, tensors_in
 
-_ACROSS_DEVICES = ("copy_", "_foreach_copy_", "set_", "data.__set__", "backward", "grad", "broadcast_tensors")
+_ACROSS_DEVICES = ("copy_", "_foreach_copy_", "set_", "data.__set__", "backward", "broadcast_tensors")
 _ON_METADATA = ("is_same_size", "is_set_to", "result_type", "_has_compatible_shallow_copy_type")
 # The general rule would do for these too, but they are called too often for its cost.
 _FREQUENT_METHODS = (
@@ -32,7 +32,7 @@ def _record_stream(call: Call) -> None:
     """There is no cached memory to protect."""
 
 
-@rule("view_as", "expand_as", "reshape_as", "resize_as_", "tensor_split", "ctc_loss")
+@rule("view_as", "expand_as", "reshape_as", "resize_as_", "tensor_split", "ctc_loss", "_nested_view_from_jagged")
 def _follow_first(call: Call) -> Any:
     first, *others = call.operands()
     return compute(call, unchecked=[other for other in others if other is not first])

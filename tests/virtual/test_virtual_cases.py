@@ -32,7 +32,7 @@ def run_case(case, fixed):
     torch.nn.modules.module.register_module_forward_pre_hook(note_leaf_call)
     sys.argv = [case, "--fixed"] if fixed else [case]
     try:
-        with mock.patch.object(time, "sleep"):
+        with mock.patch.object(time, "sleep", lambda seconds, sleep=time.sleep: sleep(min(seconds, 0.1))):
             runpy.run_path(str(CASES / f"{case}.py"), run_name="__main__")
     except RuntimeError as crash:
         error = str(crash).strip().splitlines()[-1]

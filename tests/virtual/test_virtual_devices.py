@@ -78,7 +78,7 @@ def test_is_available_freezes_the_mask_and_device_count_does_not():
     assert torch.cuda.device_count() == 2
     assert torch.cuda.is_available()
     assert not torch.cuda.is_initialized()
-    os.environ[MASK] = "0"
+    os.environ[MASK] = "0,2"
     assert [str(torch.cuda.get_device_properties(index).uuid) for index in range(2)] == ["virtual-3", "virtual-1"]
     assert torch.cuda.is_initialized()
     assert torch.cuda.device_count() == 2

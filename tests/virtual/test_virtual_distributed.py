@@ -63,6 +63,7 @@ def test_communication_hooks_get_buckets_on_the_gpu(rank):
     assert seen == [rank]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its operations then take the device by position")
 @on_two_ranks
 def test_fully_shard_trains_like_the_whole_model(rank):
     from torch.distributed.fsdp import fully_shard

@@ -137,6 +137,7 @@ def test_gradients_are_on_their_tensors_device():
     assert seen == [GPU1]
     assert torch.allclose(values.grad, 8 * values)
     assert torch.autograd.grad(values.cuda(0).sum(), values)[0].device == GPU1
+    assert torch.autograd.functional.jacobian(torch.sin, values, vectorize=True).device == GPU1
     assert torch.func.vmap(torch.func.grad(lambda row: (row * values).sum()))(randn(2, 3, device=1)).device == GPU1
     with pytest.raises(RuntimeError, match="invalid gradient at index 0 - expected device cuda:1 but got cpu"):
         Square.apply(values, "cpu").sum().backward()
