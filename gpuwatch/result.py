@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuwatch.analysis.catalog import known_ids
+from gpuwatch.errors import GpuwatchError
 from gpuwatch.recording.folder import FINDINGS_JSON, REPORT_HTML, replace_file
 
 if TYPE_CHECKING:
@@ -93,5 +94,8 @@ def load(path: str | os.PathLike[str], ignore: Iterable[str] = ()) -> Run:
     """Opens a saved run: finished, crashed, or as far as it has come. It needs no GPU and no torch."""
     run = Run(Path(path).expanduser(), ignore)
     run._follows = False
-    _ = run.diagnosis  # so that a bad path fails here
+    try:
+        _ = run.diagnosis  # so that a bad path fails here
+    except (LookupError, ValueError, ArithmeticError, MemoryError, RecursionError) as error:
+        raise GpuwatchError(f"{path} is damaged, or has met a bug in gpuwatch: {error!r}") from error
     return run

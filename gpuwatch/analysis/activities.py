@@ -91,6 +91,17 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, Activity]:
     return _classify_leaf(leaf, inside)
 
 
+def calling_frame(stack: Sequence[Frame]) -> Frame | None:
+    """The user's innermost line above any loader, compiler or save: the loop's line, and not the dataset's."""
+    found = None
+    for frame in stack:
+        if frame.user:
+            found = frame
+        elif _tag(frame.file, frame.function) in _WHATEVER_IT_CALLS:
+            break
+    return found
+
+
 @lru_cache(maxsize=65536)
 def _classify_leaf(leaf: Frame, inside: Activity | None) -> tuple[Activity, Activity]:
     path, called = _path(leaf.file), _called(leaf.code, leaf.whole_line)

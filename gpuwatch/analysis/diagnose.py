@@ -13,7 +13,7 @@ from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.hardware import Board, titles
 from gpuwatch.analysis.job import Job
 from gpuwatch.analysis.ledger import OTHER_GPU
-from gpuwatch.analysis.model import Diagnosis, Finding, Gpu, Group
+from gpuwatch.analysis.model import Diagnosis, Finding, Gpu, Group, Span
 from gpuwatch.analysis.pace import find_pace
 from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.rules import find_all
@@ -33,6 +33,8 @@ def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = 
     for gpu in devices.values():
         if gpu.finding in ignore:
             gpu.finding, gpu.sentence = None, f"Explained by `{gpu.finding}`, which is ignored."
+    for finding in findings:
+        finding.span = finding.span or _training_span(evidence, finding)
     edges = timeline.bin_edges(job.seconds)
     folded = [_typical_first(boards, devices) for boards in gpus.fold(evidence, devices)]
     groups = [_group(evidence, boards, devices, everything, edges) for boards in folded]
@@ -64,6 +66,12 @@ def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = 
     )
     diagnosis.headline = _headline(diagnosis, devices)
     return diagnosis
+
+
+def _training_span(evidence: Evidence, finding: Finding) -> Span | None:
+    """A fault of placement lasts as long as the loop."""
+    steady = evidence.samples[evidence.lead].phases.spans(Phase.STEADY) if evidence.lead else []
+    return (steady[0][0], steady[-1][1]) if steady and finding.devices else None
 
 
 def _typical_first(boards: list[Board], devices: dict[Board, Gpu]) -> list[Board]:
@@ -102,7 +110,10 @@ def _headline(diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
         named = not idle or titles(idle) in first.title
         return first.title if named else f"{titles(idle)} got no work. {first.title}"
     if crash := diagnosis.crash:
-        return f"The script crashed ({crash.kind}{f' at {crash.location}' if crash.location else ''}), and no rule explains why."
+        return (
+            f"The script crashed ({crash.kind}{f' at {crash.location}' if crash.location else ''}), and no rule "
+            "explains why."
+        )
     idle = [board for board, gpu in devices.items() if gpu.state == "idle" and (gpu.busy_share or 0) < 1 - _KEPT_BUSY]
     if first and (not devices or any(devices[board].finding == first.id for board in idle)):
         return first.title
@@ -111,7 +122,10 @@ def _headline(diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
     shares = [gpu.busy_share for gpu in devices.values() if gpu.state == "working" and gpu.busy_share is not None]
     working = [board for board, gpu in devices.items() if gpu.state == "working"]
     if shares:
-        busy = f"{titles(working)} {'was' if len(working) == 1 else 'were'} busy {words.percent(float(np.mean(shares)))} of the time"
+        busy = (
+            f"{titles(working)} {'was' if len(working) == 1 else 'were'} busy "
+            f"{words.percent(float(np.mean(shares)))} of the time"
+        )
         return (
             f"No fault found: {busy}."
             if min(shares) >= _KEPT_BUSY

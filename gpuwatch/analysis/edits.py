@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuwatch.analysis.syntax import Piece, callee, parse
+from gpuwatch.recording.facts import Source
 from gpuwatch.recording.format import MASK
 
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -34,17 +35,27 @@ def diff(edits: Iterable[Edit]) -> str | None:
 
 def _diff_file(edits: list[Edit]) -> str:
     program, file = edits[0].piece.program, edits[0].piece.file
-    before = [line + "\n" for line in program.sources[file].removesuffix("\n").split("\n")]
-    lines = [line.encode() for line in before]
-    for edit in sorted(reversed(edits), key=lambda each: each.start, reverse=True):
+    lines = program.sources[file].encode().splitlines(keepends=True)
+    for edit in sorted(edits, key=lambda each: each.start)[::-1]:
         (first, start), (last, end) = edit.start, edit.end
         lines[first - 1 : last] = [lines[first - 1][:start] + edit.text.encode() + lines[last - 1][end:]]
-    after = [line + "\n" for line in b"".join(lines).decode().removesuffix("\n").split("\n")]
+    source = next(each for each in program.log.all(Source) if each.path == file)
+    before, after = (_as_saved(text, source) for text in (source.text, b"".join(lines).decode()))
     path = program.short_path(file)
     names = (path, path) if os.path.isabs(path) else (f"a/{path}", f"b/{path}")
     # A masked secret is not what the file holds, so a diff that shows one would not apply.
     diffs = ("".join(difflib.unified_diff(before, after, *names, n=context)) for context in (2, 0))
     return next((text for text in diffs if MASK not in text), "")
+
+
+def _as_saved(text: str, source: Source) -> list[str]:
+    """The lines with the file's own endings, or the diff would not apply."""
+    lines = [
+        line + source.newline for line in ("\ufeff" * source.byte_order_mark + text).removesuffix("\n").split("\n")
+    ]
+    if not source.ends_in_newline:
+        lines[-1] = lines[-1].removesuffix(source.newline) + "\n\\ No newline at end of file\n"
+    return lines
 
 
 def replace(piece: Piece, text: str) -> Edit:

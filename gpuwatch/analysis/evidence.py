@@ -28,9 +28,9 @@ class Evidence:
             self._on_host[program.host].append(samples)
 
         probed = {}
-        for board in self.hardware.boards:
-            samples = self.samples[max(board.workers, key=self.steps)] if board.workers else None
-            if samples and samples.long_enough and (idle := idle_seconds(samples, board)) is not None:
+        for board in (board for board in self.hardware.boards if board.workers):
+            samples = self.samples[max(board.workers, key=self.steps)]
+            if samples.long_enough and (idle := idle_seconds(samples, board)) is not None:
                 probed[board] = samples, idle
         ranks = {program: self.samples[program] for program in job.ranks.values()}
         self.waits = find_waits(ranks, {samples.program: idle for samples, idle in probed.values()})

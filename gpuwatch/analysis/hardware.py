@@ -223,7 +223,9 @@ def _others(board: Board, our_pids: set[int], seconds: float) -> list[Tenant]:
     snapshots = [(p.at(t.time), t) for p, index in board.read_by for t in p.log.all(Tenants) if t.card == index]
     snapshots.sort(key=lambda pair: pair[0])
     contexts = {p.process.pid: p.at(context.time) for p in board.seen_by if (context := board.context_of(p))}
-    held_for, worst, first_seen = 0.0, [], {}
+    held_for = 0.0
+    worst: list[Tenant] = []
+    first_seen: dict[int, float] = {}
     for (time, snapshot), (until, _) in zip(snapshots, [*snapshots[1:], (seconds, None)], strict=False):
         unknown = [each for each in snapshot.tenants if not each.ours and each.pid not in our_pids]
         unmatched = len(contexts.keys() - {each.pid for each in snapshot.tenants})

@@ -100,12 +100,13 @@ def _latest_attempts(programs: list[Program]) -> tuple[list[Program], list[Progr
     ranks = [program for program in programs if program.world > 1]
     # A rank's children inherit RANK, so one that has not joined counts only if none has.
     joined = {program.rank for program in ranks if program.joined}
+    failed_early = [program for program in ranks if program.raised and not program.joined and program.rank in joined]
     ranks = [program for program in ranks if program.joined or program.rank not in joined]
     if not ranks:
         return alone, []
     world = ranks[-1].world
     latest = {program.rank: program for program in ranks if program.world == world}
-    replaced = [program for program in ranks if latest.get(program.rank) is not program]
+    replaced = [program for program in failed_early + ranks if latest.get(program.rank) is not program]
     return sorted(latest.values(), key=lambda program: program.rank or 0) + [p for p in alone if p.trains], replaced
 
 

@@ -5,6 +5,7 @@ Shares run from 0 to 1. Times are seconds since the run began. What was not meas
 
 from __future__ import annotations
 
+from pathlib import PureWindowsPath
 from typing import Literal
 
 from msgspec import Struct, field
@@ -30,7 +31,9 @@ class Location(Struct, frozen=True):
     excerpt: tuple[tuple[int, str], ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        """Short enough for a sentence: a file outside the run's directory goes by its name."""
+        path = PureWindowsPath(self.file)  # which reads either kind of slash
+        return f"{path.name if path.root else self.file}:{self.line}"
 
 
 class Finding(Struct, kw_only=True):
@@ -45,6 +48,7 @@ class Finding(Struct, kw_only=True):
     location: Location | None
     share: float | None = None  # of those GPUs' time that it costs
     speedup: float | None = None  # an estimate of what the fix gains: 2.4 means steps 2.4 times as fast
+    speedup_is_ceiling: bool = False  # no fix is likely to remove all of the cost
     diff: str | None = None  # the fix as a unified diff of the user's files
     span: Span | None = None  # when it was seen
     modules: list[str] = []  # ModuleRow.path of the modules involved

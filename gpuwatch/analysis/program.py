@@ -107,10 +107,12 @@ class Program:
     def stack(self, node: int) -> tuple[Frame, ...]:
         """Outermost first."""
         parents, frames = self._nodes
+        if not 0 <= node < len(parents):  # a running job may not have written it yet
+            return ()
         missing = []
         while node not in self._stacks:
             missing.append(node)
-            node = min(parents[node], node - 1)
+            node = parents[node]
         stack = self._stacks[node]
         for node in reversed(missing):
             stack = self._stacks[node] = (*stack, self.log.all(Frame)[frames[node]])
@@ -126,7 +128,7 @@ class Program:
         return self.location_of(self.user_frame(node))
 
     def location_of(self, frame: Frame | None) -> Location | None:
-        return frame and self.location(frame.file, frame.line, frame.function)
+        return self.location(frame.file, frame.line, frame.function) if frame else None
 
     def location(self, file: str, line: int, function: str = "") -> Location:
         lines = self._lines.get(file, [])

@@ -35,11 +35,13 @@ class Samples:
         self.steady = self.phase == Phase.STEADY
 
         kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE
+        entering = np.zeros(len(kinds), bool)
         for stack in np.flatnonzero(np.bincount(self.stack[self.stack >= 0])).tolist():
-            kinds[stack] = classify(program.stack(stack))
+            kinds[stack], entering[stack] = classify(program.stack(stack)), program.stack(stack)[-1].entering
         self.activity = kinds[self.stack, (self.late > GIL_HELD).astype(np.int8)]
-        # Launching a kernel never holds the GIL for long: what did has just ended, on the line before.
-        self.just_after = (self.late > VERY_LATE) & np.isin(kinds[self.stack, 0], LAUNCHING)
+        # Neither launching a kernel nor entering a function holds the GIL for long: what did has just ended.
+        blameless = np.isin(kinds[:, 0], LAUNCHING) | (entering & (kinds[:, 0] == Activity.OTHER_PYTHON))
+        self.just_after = (self.late > VERY_LATE) & blameless[self.stack]
         self.activity[self.just_after] = Activity.OTHER_PYTHON
         in_other_thread = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
         self.activity[in_other_thread] = Activity.SAVING

@@ -67,6 +67,10 @@ def find(program: Program, test: Callable[[Any], object], file: str | None = Non
     return sorted(found, key=lambda piece: (piece.file, piece.node.lineno, piece.node.col_offset))
 
 
+def place(piece: Piece | None) -> Location | None:
+    return piece.location if piece else None
+
+
 def callee(node: ast.AST) -> str:
     """The last part of the called name, or "" if the node is no call."""
     function = node.func if isinstance(node, ast.Call) else None

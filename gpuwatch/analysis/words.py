@@ -6,32 +6,43 @@ from collections.abc import Iterable, Sequence
 
 from gpuwatch.ranges import to_ranges
 
-
-def count(number: float, noun: str, plural: str = "") -> str:
-    return f"{number:,.0f} {noun if round(number) == 1 else plural or noun + 's'}"
+NOT_MEASURED = "not measured"
 
 
-def percent(share: float) -> str:
-    return f"{share:.0%}"
-
-
-def size(number_of_bytes: float) -> str:
-    mebibytes = number_of_bytes / 2**20
-    if mebibytes >= 10 * 1024:
-        return f"{mebibytes / 1024:.1f} GiB"
-    return f"{mebibytes:,.0f} MiB" if mebibytes >= 1 or not mebibytes else f"{number_of_bytes / 1024:.0f} KiB"
+def percent(share: float | None) -> str:
+    if share is None:
+        return NOT_MEASURED
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 else f"{seconds * 1000:.1f} ms"
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
     if seconds < 120:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+        return f"{seconds:.3g} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{seconds / 60:.3g} min"
+
+
+def size(byte_count: float | None) -> str:
+    if byte_count is None:
+        return NOT_MEASURED
+    if byte_count >= 2**30:
+        return f"{byte_count / 2**30:,.1f} GiB"
+    return f"{byte_count / 2**20:,.0f} MiB" if byte_count >= 2**20 else f"{byte_count / 2**10:,.0f} KiB"
+
+
+def count(number: float, noun: str, plural: str = "") -> str:
+    plural = plural or noun + ("es" if noun.endswith(("s", "ch")) else "s")
+    return f"{number:,.0f} {noun if round(number) == 1 else plural}"
+
+
+def times(number: int) -> str:
+    return "once" if number == 1 else count(number, "time")
 
 
 def shape(sizes: Sequence[int] | None) -> str:
-    return f"({', '.join(map(str, sizes or ()))})"
+    return str(tuple(sizes or ()))
 
 
 def code(text: str, limit: int = 90) -> str:

@@ -19,7 +19,7 @@ from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.strays import Strays
 from gpuwatch.capture.tensors import device_of, first_tensor, is_being_traced, shape_of
 from gpuwatch.capture.tree import Known, Tree, is_replica
-from gpuwatch.capture.wrappers import Wrappers
+from gpuwatch.capture.wrappers import Tracked, Wrappers
 from gpuwatch.recording.facts import NONE, OTHER_DEVICE, Handoff, Site
 
 MODULE_CALL = nn.Module._wrapped_call_impl.__code__
@@ -79,7 +79,7 @@ class Calls:
         if weights is not None and scope.replica_device is not None and not is_replica(module):
             self._check_foreign(module, known, frame, device_of(weights), scope.replica_device)
 
-        holder = known.holder if scope.wrapper == NONE else None
+        holder = None if scope.wrapper != NONE else known.holder or self._holder_of_original(module)
         bypassed, dropped = (holder.fact.id, holder.instance() is None) if holder else (NONE, False)
         key = device, scope.stack, enclosing is None, torch.is_grad_enabled(), scope.wrapper, bypassed, dropped
         site = known.sites.get(key)
@@ -94,6 +94,10 @@ class Calls:
                 self._hand_off(thread.previous, site, scope, data, device)
             thread.previous = site, device, scope
         return None if enclosing else known
+
+    def _holder_of_original(self, module: nn.Module) -> Tracked | None:
+        """torch.compile(model.module) bypasses a wrapper too."""
+        return self._tree.know(module._orig_mod).holder if "_orig_mod" in module._modules else None  # type: ignore[arg-type]
 
     def _new_site(self, known: Known, key: tuple[Any, ...], data: Tensor | None) -> int:
         fields = ("device", "stack", "outermost", "grad", "wrapper", "bypassed", "dropped")

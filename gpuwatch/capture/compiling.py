@@ -32,8 +32,14 @@ class Compilations:
         handler = type(dynamo.callback_handler)
         watch_calls(self._recorder, PROBE, handler, "run_start_callbacks", before=self._started)
         watch_calls(self._recorder, PROBE, handler, "run_end_callbacks", before=self._ended)
-        # A compiled module warns of a global hook before it compiles anything.
-        watch_calls(self._recorder, PROBE, dynamo.OptimizedModule, "_initialize", before=lambda *_: self._in_play())
+        # A compiled module warns of a global hook before it compiles, and torch.export traces with no callback.
+        for owner, name in (
+            (dynamo.OptimizedModule, "_initialize"),
+            (dynamo.convert_frame, "get_traced_fn"),
+            (dynamo.symbolic_convert.InstructionTranslator, "__init__"),
+        ):
+            if hasattr(owner, name):
+                watch_calls(self._recorder, PROBE, owner, name, before=lambda *_: self._in_play())
         self._new_reason()
         if dynamo.convert_frame.FRAME_COUNTER:
             self._in_play()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from gpuwatch.recording.facts import NONE, Context, Device
 
 PROBE = "CUDA devices"
 _EARLY_SECONDS, _LATER_PERIOD = 30.0, 5.0
+_core: Any = torch._C
 
 
 class Devices:
@@ -32,7 +34,7 @@ class Devices:
         if not self._count and torch.cuda.is_initialized():
             self._describe()
         for index in range(self._count):
-            if index not in self.with_context and torch._C._cuda_hasPrimaryContext(index):
+            if index not in self.with_context and _core._cuda_hasPrimaryContext(index):
                 self.context_made(index, blame())
 
     def context_made(self, index: int, stack: int) -> None:
@@ -43,7 +45,7 @@ class Devices:
 
     def _describe(self) -> None:
         # CUDA's own count: torch.cuda.device_count() may have read a mask that was changed too late.
-        count = min(torch._C._cuda_getDeviceCount(), torch.cuda.device_count())
+        count = min(_core._cuda_getDeviceCount(), torch.cuda.device_count())
         for index in range(count):
             card = torch.cuda.get_device_properties(index)
             self._recorder.add(Device(id=index, uuid=f"GPU-{card.uuid}", name=card.name, memory=card.total_memory))

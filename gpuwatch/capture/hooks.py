@@ -19,7 +19,7 @@ from torch import nn
 
 from gpuwatch.capture.calls import MODULE_CALL, Calls
 from gpuwatch.capture.marks import Counter, Marks
-from gpuwatch.capture.patches import is_tracing, never_compile, quietly, replace
+from gpuwatch.capture.patches import as_hook, is_tracing, never_compile, quietly, replace
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder, drain
 from gpuwatch.capture.stacks import Stacks
@@ -71,13 +71,13 @@ class Hooks:
         self._counters: dict[tuple[int, bool], Counter] = {}
         self._peek = Peek(self._models, quietly(recorder, PROBE, self._peeked))
         self._peeked_classes: set[type] = set()
-        self._hook = quietly(recorder, PROBE, self._observe)
+        self._hook = as_hook(recorder, PROBE, self._observe)
         self._handle: Any = None
         self._calls_left = 0
         self._prompts = 0
         self._by_schedule = False
         self._open_since = self._accounted_until = self._next_window = now()
-        recorder.before_flush(PROBE, self._tick)
+        recorder.before_flush("counts of module calls", self._tick)
         recorder.on_close(self._switch_off)
 
     def start(self) -> None:
@@ -105,7 +105,7 @@ class Hooks:
 
     def _open(self, calls: int, by_schedule: bool = False) -> None:
         with self._lock:
-            if self._calls_left <= 0 and not self._recorder.closed:
+            if self._calls_left <= 0 and not self._recorder.closed and PROBE not in self._recorder.failed:
                 self._calls.forget_frames()
                 self._by_schedule, self._open_since = by_schedule, now()
                 if self._observation.compiled:

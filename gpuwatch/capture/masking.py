@@ -20,12 +20,17 @@ _HARMLESS = re.compile(
 _ALWAYS = re.compile(
     r"(?<=://)[^/\s'\"]+(?=@)"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16})"
+    r"|\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|xox[a-z]-[\w-]{10,}|"
+    r"A[KS]IA[A-Z0-9]{16})"
 )
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
 _IN_COMMAND = re.compile(_NAME + r"(?:=|(?P<space> +))(?P<value>[^\s'\"&-][^\s'\"&]*)")
 _QUOTED = re.compile(
-    _NAME + r"['\"]?\]?(?:: ?\w+)?(?: *[=:] *|(?P<comma>, *)(?:default=)?)[rbf]?(['\"])(?P<value>[^'\"\n]+)\3"
+    _NAME
+    + (
+        r"['\"]?\]?(?:: ?\w+)?(?: *[=:] *|(?P<space> +)|"
+        r"(?P<comma>, *)(?:default=)?)[rbf]?(?P<quote>['\"])(?P<value>[^'\"\n]+)(?P=quote)"
+    )
 )
 _PLAIN_WORDS = re.compile(r"[A-Za-z_ .-]*")
 
@@ -42,7 +47,7 @@ def _mask_values(pattern: re.Pattern[str], text: str, is_code: bool) -> str:
         # In code, `token=token` names a variable and ("key", "value") is a pair of words.
         literal = not is_code or name.startswith("-") or text[: match.start()].endswith(("?", "&")) or "comma" in groups
         assigned = name.startswith("-") if groups.get("space") else True
-        wordy = groups.get("comma") and _PLAIN_WORDS.fullmatch(match["value"])
+        wordy = groups.get("comma") and not name.startswith("-") and _PLAIN_WORDS.fullmatch(match["value"])
         if literal and assigned and not wordy and _is_secret(name):
             text = text[: match.start("value")] + MASK + text[match.end("value") :]
         position = match.end("name")
@@ -56,13 +61,15 @@ def mask_text(text: str, is_code: bool = False) -> str:
 
 
 def mask_command(command: Iterable[str]) -> list[str]:
-    masked, secret_follows = [], False
+    masked: list[str] = []
+    secret_follows = False
     for word in command:
         name, equals, _ = word.partition("=")
         named_secret = bool(re.fullmatch(r"[\w.+-]+", name)) and _is_secret(name)
         if secret_follows and not word.startswith("--"):
             masked.append(MASK)
         else:
-            masked.append(f"{name}={MASK}" if equals and named_secret else mask_text(word))
+            is_shell_command = " " in word and not word.startswith("-") and masked[-1:] == ["-c"]
+            masked.append(f"{name}={MASK}" if equals and named_secret and not is_shell_command else mask_text(word))
         secret_follows = word.startswith("-") and named_secret and not equals
     return masked

@@ -46,6 +46,18 @@ def quietly(recorder: Recorder, probe: str, function: Callable[..., Any]) -> Cal
     return functools.partial(_without_dynamo, recorder.guard(probe, function))
 
 
+def as_hook(recorder: Recorder, probe: str, function: Callable[..., Any]) -> Callable[..., None]:
+    """For torch's global hooks, which Dynamo may trace into. It returns None, so torch changes nothing."""
+    quiet = quietly(recorder, probe, function)
+
+    def hook(*args: Any) -> None:
+        if not is_tracing():
+            quiet(*args)
+
+    never_compile(hook)
+    return hook
+
+
 def replace(recorder: Recorder, owner: Any, name: str, value: Any) -> Callable[[], None]:
     """Sets an attribute, and returns a function that puts the old one back sooner than the recorder would."""
     original = vars(owner).get(name, _ABSENT)

@@ -9,6 +9,7 @@ import torch
 
 from gpuwatch.capture import reductions
 from gpuwatch.capture.calls import Calls
+from gpuwatch.capture.choices import watch_choices
 from gpuwatch.capture.collector import watch_collections
 from gpuwatch.capture.compiling import Compilations
 from gpuwatch.capture.devices import Devices
@@ -37,6 +38,7 @@ class Probes:
         existing = living_modules() if models_may_exist else []
 
         Mask(recorder, stacks)
+        watch_choices(recorder, stacks)
         self._devices = Devices(recorder)
         queues = None if recorder.process.virtual_gpus else Queues(recorder, self._devices)
         marks, tree = Marks(recorder), Tree(recorder, stacks, existing)

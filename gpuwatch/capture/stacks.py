@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import dis
 import functools
 import itertools
@@ -110,7 +111,18 @@ class Stacks:
         text = "".join(linecache.getlines(path))
         fits = len(text) <= min(_MAX_SOURCE_BYTES, _MAX_ALL_SOURCE_BYTES - sum(self._sources.values()))
         self._sources[path] = len(text) * fits
-        return [Source(path=mask_text(path), text=mask_text(text, is_code=True))] if text and fits else []
+        if not text or not fits:
+            return []
+        saved = Path(path).read_bytes() if os.path.isfile(path) else b"\n"  # a notebook's cell is in no file
+        return [
+            Source(
+                path=mask_text(path),
+                text=mask_text(text, is_code=True),
+                newline="\r\n" if b"\r\n" in saved else "\n",
+                ends_in_newline=saved.endswith(b"\n"),
+                byte_order_mark=saved.startswith(codecs.BOM_UTF8),
+            )
+        ]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -146,6 +158,7 @@ def _describe(code: CodeType, instruction: int) -> Frame:
         user=user,
         code=mask_text(text, is_code=True)[:400],
         whole_line=whole_line,
+        entering=operation == "RESUME" or not instruction,
         tests_truth=operation in ("TO_BOOL", "UNARY_NOT")
         or (operation.endswith(("IF_TRUE", "IF_FALSE")) and "BACKWARD" not in operation),
     )

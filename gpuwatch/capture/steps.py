@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from gpuwatch.capture.identities import Identities
 from gpuwatch.capture.marks import Counter, Marks
-from gpuwatch.capture.patches import is_tracing, never_compile, quietly
+from gpuwatch.capture.patches import as_hook, quietly
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import bytes_of, device_of
 
 PROBE = "steps"
+_OPTIMIZER_GLOBALS = vars(sys.modules[Optimizer.__module__])
 
 
 class Steps:
@@ -27,16 +27,13 @@ class Steps:
         self._marked: Counter | None = None
         self.listeners: list[Callable[[Optimizer, Counter], object]] = []
         self.mark = quietly(recorder, PROBE, self._mark)
-        stepped = quietly(recorder, PROBE, self._stepped)
+        recorder.on_close(register_optimizer_step_post_hook(as_hook(recorder, PROBE, self._stepped)).remove)
 
-        def on_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-            if not is_tracing():
-                stepped(optimizer, sys._getframe(1).f_back)
-
-        never_compile(on_step)
-        recorder.on_close(register_optimizer_step_post_hook(on_step).remove)
-
-    def _stepped(self, optimizer: Optimizer, caller: FrameType | None) -> None:
+    def _stepped(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        caller: Any = sys._getframe(1)
+        while caller.f_back and caller.f_globals is not _OPTIMIZER_GLOBALS:
+            caller = caller.f_back
+        caller = caller.f_back
         counters = self._counters.find(optimizer)
         if counters is None:
             place = self._stacks.user_part(self._stacks.of(caller)), type(optimizer).__name__

@@ -119,9 +119,13 @@ class Tree:
             known.holder = None
         elif parent and known.parent is None:
             self._adopt(known, parent, name)
-        unseen = ((name, child) for name, child in _children(module) if id(child) not in seen)
-        below = sum(self._walk(child, known, name, seen).subtree_bytes for name, child in unseen)
-        known.subtree_bytes = known.fact.parameter_bytes + below
+        known.subtree_bytes = known.fact.parameter_bytes
+        for child_name, child in _children(module):
+            first_parent = self._parent_of(child)
+            if first_parent is not None and first_parent is not module:  # a shared layer keeps its first name
+                known.subtree_bytes += bytes_of(child.parameters())
+            elif id(child) not in seen:
+                known.subtree_bytes += self._walk(child, known, child_name, seen).subtree_bytes
         return known
 
     def _describe(self, module: nn.Module, parent: Known | None, name: str) -> Known:

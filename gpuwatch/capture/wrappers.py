@@ -98,7 +98,8 @@ class Wrappers:
         self._recorder.update(tracked.fact)
 
     def _track(self, module: nn.Module, /, **details: Any) -> Tracked:
-        tracked = Tracked(Wrapper(id=next(self._numbers), **details), lambda: True, _argument_names(module))
+        fact = Wrapper(id=next(self._numbers), parameter_bytes=bytes_of(module.parameters()), **details)
+        tracked = Tracked(fact, lambda: True, _argument_names(module))
         self.all.append(tracked)
         self._recorder.add(tracked.fact)
         self.on_new()

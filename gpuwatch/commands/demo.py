@@ -27,7 +27,7 @@ def demo(
     ] = None,
     open_report: Open = False,
 ) -> None:
-    """Train a small model that has a classic fault, and explain it. Uses virtual GPUs unless there are enough real ones."""
+    """Train a small model that has a classic fault, and explain it: on real GPUs if enough are free."""
     if name not in (*DEMOS, "all", None):
         raise GpuwatchError(f"there is no demo {name!r}: choose {', '.join(DEMOS)} or all")
     names = [] if only_list else list(DEMOS) if name == "all" else [name or next(iter(DEMOS))]
@@ -61,7 +61,10 @@ def _run_demo(name: str, fixed: bool, cards: list[str], out: Optional[Path]) -> 
     on = (
         f"{details.gpus} real GPUs"
         if real
-        else f"{details.gpus} virtual GPUs, since {len(cards) or 'no'} real one{' is' if len(cards) < 2 else 's are'} free"
+        else (
+            f"{details.gpus} virtual GPUs, since {len(cards) or 'no'} real "
+            f"one{' is' if len(cards) < 2 else 's are'} free"
+        )
     )
     say(f"{details.summary} Training {'the fixed ' * fixed}{details.script} on {on}.")
     outcome = launch([sys.executable, details.script], path, run_id, 0 if real else details.gpus, directory=path)

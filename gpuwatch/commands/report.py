@@ -40,8 +40,9 @@ def report(
     if output_format is Format.html:
         from gpuwatch.report.terminal import print_verdict
 
+        written = try_to_write(result)
         print_verdict(diagnosis, sys.stderr)
-        if not try_to_write(result):
+        if not written:
             raise typer.Exit(1)
         say(f"the report is {shown(result.path / REPORT_HTML)}")
     else:

@@ -55,7 +55,8 @@ class Witness:
 
 class Child:
     def __init__(self, command: Sequence[str], environment: dict[str, str], directory: Path | None = None) -> None:
-        self.started, self.stopped = time.time(), False
+        self.started = time.time()
+        self.timed_out = self.signalled = False
         self._received: deque[int] = deque()
         # What nohup or the shell has set to be ignored stays ignored, for the script too.
         self._handlers = {
@@ -81,6 +82,7 @@ class Child:
                 self._relay(self._witness)
             if time.monotonic() > deadline:
                 self._stop()
+        self.signalled |= bool(self._received)
         if self._witness:
             self._witness.dismiss()
         return code
@@ -90,7 +92,7 @@ class Child:
             signal.signal(number, handler)
 
     def _relay(self, witness: Witness) -> None:
-        broadcast = witness.saw_broadcast()
+        broadcast, self.signalled = witness.saw_broadcast(), True
         numbers = dict.fromkeys(self._received.popleft() for _ in range(len(self._received)))
         for number in () if broadcast else numbers:
             self._process.send_signal(number)
@@ -99,7 +101,7 @@ class Child:
         """As a scheduler would: SIGTERM, time to save, then SIGKILL."""
         import psutil
 
-        self.stopped = True
+        self.timed_out = True
         family = []
         with contextlib.suppress(psutil.Error):
             family = psutil.Process(self._process.pid).children(recursive=True)

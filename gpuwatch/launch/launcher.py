@@ -45,6 +45,6 @@ def launch(
         say(f"the cards are not recorded ({error}). The training is not affected.")
     code = child.wait(stop_after)
     if recorder:
-        recorder.close(Ended(time=now(), exit_code=code, stopped=child.stopped))
+        recorder.close(Ended(time=now(), exit_code=code, stopped=child.timed_out or (child.signalled and code != 0)))
     child.restore_signals()
-    return Outcome(0 if child.stopped else code, presence.leave())
+    return Outcome(0 if child.timed_out else code, presence.leave())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from gpuwatch import virtual
+
 RUN = "GPUWATCH_RUN"
 RUN_ID = "GPUWATCH_RUN_ID"
 VIRTUAL_GPUS = "GPUWATCH_VIRTUAL_GPUS"
@@ -12,7 +14,8 @@ BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 def child_environment(run: str, run_id: str, virtual_gpus: int) -> dict[str, str]:
     python_path = os.pathsep.join(filter(None, (BOOT, os.environ.get("PYTHONPATH"))))
-    return {**os.environ, "PYTHONPATH": python_path, RUN: run, RUN_ID: run_id, VIRTUAL_GPUS: str(virtual_gpus)}
+    own = {"PYTHONPATH": python_path, RUN: run, RUN_ID: run_id, VIRTUAL_GPUS: str(virtual_gpus)}
+    return {**(virtual.ENVIRONMENT if virtual_gpus else {}), **os.environ, **own}
 
 
 def is_launched() -> bool:

@@ -50,7 +50,7 @@ class Torch(Fact):
 class Ended(Fact):
     time: float
     exit_code: int | None = None
-    stopped: bool = False  # by --stop-after
+    stopped: bool = False  # by --stop-after, or by a signal that the launcher received
 
 
 class Raised(Fact):
@@ -73,10 +73,13 @@ class Missing(Fact):
 
 class Source(Fact):
     path: str
-    text: str
+    text: str  # with \n after every line
+    newline: str = "\n"  # as the file has them
+    ends_in_newline: bool = True
+    byte_order_mark: bool = False
 
 
-class Frame(Fact, frozen=True):
+class Frame(Fact, frozen=True):  # type: ignore[misc]  # msgspec allows this; dataclasses do not
     """A point in the code. Its id is its position among the file's frames."""
 
     file: str
@@ -86,6 +89,7 @@ class Frame(Fact, frozen=True):
     code: str = ""  # the expression being run
     whole_line: bool = False  # `code` is all of its line, as on Python 3.10
     tests_truth: bool = False
+    entering: bool = False  # its function has not begun yet
 
 
 # Modules
@@ -109,6 +113,7 @@ class Wrapper(Fact):
     device_ids: list[int]
     stack: int
     dim: int = 0
+    parameter_bytes: int = 0
     ranks: str = ""  # DDP's group
     calls: int = 0  # every call, not a sample
     call_stack: int = NONE
@@ -203,6 +208,13 @@ class Device(Fact):
 
 class Context(Fact):
     time: float
+    device: int
+    stack: int
+
+
+class Choice(Fact):
+    """A line of the user's named a GPU by its index."""
+
     device: int
     stack: int
 

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from gpuwatch.errors import GpuwatchError
-from gpuwatch.recording.facts import Fact, Process
+from gpuwatch.recording.facts import NONE, Fact, Frame, Module, Process
 from gpuwatch.recording.folder import SUFFIX
 from gpuwatch.recording.format import FRAME, MAX_BATCH_BYTES, MAX_RUN_BYTES, SIGNATURE, TABLES, VERSION, Batch
 
@@ -74,11 +74,24 @@ def read_run(run: Path, progress: Progress = iter) -> list[Log]:
 
 def read_file(path: Path) -> Log:
     try:
-        return Log(_batches(path))
+        return _checked(Log(_batches(path)))
     except OSError as error:
         raise GpuwatchError(f"cannot read {path}: {error.strerror}") from None
     except (msgspec.DecodeError, KeyError, ValueError) as error:
         raise GpuwatchError(f"{path} is damaged: {error}") from None
+
+
+def _checked(log: Log) -> Log:
+    nodes, probes = log.tables["nodes"], log.tables["probes"]
+    references = (
+        (nodes["parent"], np.arange(len(nodes["parent"]))),
+        (nodes["frame"], len(log.all(Frame))),
+        (probes["stack"], len(nodes["parent"])),
+        (probes["module"], max(log.by_id(Module), default=NONE) + 1),
+    )
+    if any(((ids < NONE) | (ids >= limit)).any() for ids, limit in references):
+        raise ValueError("a row refers to something that is not in the file")
+    return log
 
 
 def _is_plain_file(path: Path) -> bool:

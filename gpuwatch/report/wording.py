@@ -1,40 +1,12 @@
-"""Numbers and phrases that read the same in every format."""
+"""Phrases that read the same in every format."""
 
 from __future__ import annotations
 
 from gpuwatch.analysis.model import Comparison, Crash, Diagnosis, Finding, Gpu, Pace, RankRow
+from gpuwatch.analysis.words import NOT_MEASURED, count, duration, percent, size
 
-NOT_MEASURED = "not measured"
 DRY_RUN = "Dry run: the GPUs were virtual."
 HOST_TIME_CAVEAT = "This is the training thread's time. It says nothing about a GPU."
-
-
-def percent(share: float | None) -> str:
-    if share is None:
-        return NOT_MEASURED
-    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
-
-
-def duration(seconds: float) -> str:
-    if 0 < seconds < 0.9995:
-        return f"{seconds * 1000:.3g} ms"
-    if seconds < 120:
-        return f"{seconds:.3g} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{seconds / 60:.3g} min"
-
-
-def size(byte_count: int | None) -> str:
-    if byte_count is None:
-        return NOT_MEASURED
-    if byte_count >= 2**30:
-        return f"{byte_count / 2**30:,.1f} GiB"
-    return f"{byte_count / 2**20:,.0f} MiB" if byte_count >= 2**20 else f"{byte_count / 2**10:,.0f} KiB"
-
-
-def count(number: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith(("s", "ch")) else "s")
-    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def memory_use(gpu: Gpu, virtual: bool) -> str:
@@ -97,7 +69,8 @@ def gain(finding: Finding, virtual: bool) -> str:
         whose = {0: "the training", 1: "this GPU's"}.get(real_gpus, "these GPUs'")
         sentences.append(f"Costs {percent(finding.share)} of {whose} time.")
     if finding.speedup is not None:
-        sentences.append(f"Estimate: once fixed, steps should run about {speedup(finding.speedup)} as fast.")
+        how = "could run at most" if finding.speedup_is_ceiling else "should run about"
+        sentences.append(f"Estimate: once fixed, steps {how} {speedup(finding.speedup)} as fast.")
     return " ".join(sentences)
 
 

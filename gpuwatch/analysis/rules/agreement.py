@@ -60,13 +60,20 @@ def ranks_same_data(evidence: Evidence) -> Iterator[Finding]:
     program, copies = same[0], max(map(len, alike.values()))
     loader, batches = loaders[program]
     construction = syntax.call_at(program, loader.stack, "DataLoader")
-    location = (construction and construction.location) or program.locate(loader.loop_stack)
+    location = syntax.place(construction) or program.locate(loader.loop_stack)
     if loader.sampler == "_InfiniteConstantSampler":
-        fix = f"`{loader.dataset}` is an iterable dataset, which no DistributedSampler can split: have it yield only every rank's own share."
+        fix = (
+            f"`{loader.dataset}` is an iterable dataset, which no DistributedSampler can split: have it yield only "
+            "every rank's own share."
+        )
     else:
         fix = {
-            "accelerate": "Pass the DataLoader through `accelerator.prepare()`, which does the work of a DistributedSampler.",
-            "lightning": "Leave Lightning's `use_distributed_sampler=True`, or give the DataLoader a `DistributedSampler`.",
+            "accelerate": (
+                "Pass the DataLoader through `accelerator.prepare()`, which does the work of a DistributedSampler."
+            ),
+            "lightning": (
+                "Leave Lightning's `use_distributed_sampler=True`, or give the DataLoader a `DistributedSampler`."
+            ),
         }.get(
             framework_of(program),
             "Give the DataLoader `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call "
@@ -79,7 +86,10 @@ def ranks_same_data(evidence: Evidence) -> Iterator[Finding]:
         title=f"{words.sentence(ranks_named(same))} train on the same samples, so {copies} GPUs do the work of one.",
         evidence=[
             f"Their first {batches} batches of `{loader.dataset}` had the same indices and the same contents.",
-            f"The DataLoader{at(location)} has a `{loader.sampler}`. DDP averages gradients, and does not split the data.",
+            (
+                f"The DataLoader{at(location)} has a `{loader.sampler}`. DDP averages gradients, and does not split "
+                "the data."
+            ),
         ],
         fix=fix,
         location=location,
@@ -103,7 +113,10 @@ def gradients_not_synced(evidence: Evidence) -> Iterator[Finding]:
     wrappers = {each.id: each for each in program.wrappers.values() if each.kind == "DistributedDataParallel"}
     bare = [call for call in program.calls if call.site.bypassed in wrappers and call.site.grad]
     facts = [
-        f"The last {words.count(streak.unreduced, f'`{steps.label}` step')} of rank {program.rank} had no gradient reduction before them."
+        (
+            f"The last {words.count(streak.unreduced, f'`{steps.label}` step')} of rank {program.rank} had no gradient "
+            "reduction before them."
+        )
     ]
     location, changes, modules = program.locate(steps.stack), [], []
     if call := heaviest(bare):
@@ -119,7 +132,7 @@ def gradients_not_synced(evidence: Evidence) -> Iterator[Finding]:
         )
         facts.append(
             f"{words.count(count_of(bare), 'observed module call')} ran outside the wrapper, which was called "
-            f"{words.count(wrapper.calls, 'time')}. Only DDP's own `forward()` sets up the all-reduce."
+            f"{words.times(wrapper.calls)}. Only DDP's own `forward()` sets up the all-reduce."
         )
         fix = "Call the DDP wrapper, `model(...)`, in training, and move any other method's work into `forward()`."
     elif wrappers:

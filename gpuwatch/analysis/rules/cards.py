@@ -49,7 +49,8 @@ def throttled(evidence: Evidence) -> Iterator[Finding]:
             losses[board] = float(loss)
             why = words.listing(name for bit, name in _SLOWDOWNS.items() if (reasons[slowed] & bit).any())
             facts.append(
-                f"{board.title} reported {why} in {words.percent(slowed.sum() / loaded.sum())} of its readings under load, "
+                f"{board.title} reported {why} in {words.percent(slowed.sum() / loaded.sum())} of its readings "
+                "under load, "
                 f"at {low:,.0f} MHz against {normal:,.0f} MHz otherwise."
             )
     if losses:
@@ -117,7 +118,8 @@ def other_process(evidence: Evidence) -> Iterator[Finding]:
         devices=ids(contended or shared),
         title=f"Another program {'is using' if contended else 'holds'} {titles(contended or shared)}.",
         evidence=facts,
-        fix="Find it with `nvidia-smi`. Stop it if it is a leftover of yours, or choose free cards with `CUDA_VISIBLE_DEVICES`.",
+        fix="Find it with `nvidia-smi`. Stop it if it is a leftover of yours, or choose free cards with "
+        "`CUDA_VISIBLE_DEVICES`.",
         location=None,
         share=max(use[board] for board in contended) if contended else None,
         explains_crash=crashed,
@@ -133,7 +135,7 @@ def _use_by_others(evidence: Evidence, board: Board) -> float:
     if account is None:
         return before
     steady = account.samples.steady
-    covered, busy = (float(values[steady].sum()) for values in board.busy_between(account.samples.edges))
+    seconds, busy_seconds = (float(values[steady].sum()) for values in board.busy_between(account.samples.edges))
     # NVML overstates tiny operations, so only a wide gap to our own queue counts.
-    beyond_ours = busy / covered - account.shares["busy"] if covered else 0.0
+    beyond_ours = busy_seconds / seconds - account.shares["busy"] if seconds else 0.0
     return max(before, beyond_ours if beyond_ours > 2 * _NOTABLE_USE else 0.0)

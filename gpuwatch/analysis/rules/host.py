@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuwatch.analysis import edits, syntax, words
-from gpuwatch.analysis.activities import Activity
+from gpuwatch.analysis.activities import Activity, calling_frame
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of
 from gpuwatch.analysis.ledger import launches_block
@@ -27,9 +27,12 @@ _WORTH_LISTING = 0.15
 def _where(stall: Stall) -> tuple[Frame | None, Location | None, list[str]]:
     """The hottest line, and a sentence for each other line that matters."""
     program, weights = stall.program, stall.weights
-    lines = stall.samples.hot_lines(weights)
+    lines = stall.samples.hot_lines(weights, lambda stack: calling_frame(program.stack(stack)))
     others = [
-        f"{words.percent(seconds / weights.sum())} of that was at {program.location_of(frame)}: {words.code(program.line_of(frame))}."
+        (
+            f"{words.percent(seconds / weights.sum())} of that was at {program.location_of(frame)}: "
+            f"{words.code(program.line_of(frame))}."
+        )
         for frame, seconds in lines[1:4]
         if seconds >= _WORTH_LISTING * weights.sum()
     ]
@@ -80,7 +83,7 @@ def _line_before(stall: Stall, frame: Frame) -> tuple[Location, str] | None:
     program = stall.program
     stacks = stall.samples.by_stack(stall.weights * stall.samples.just_after)
     for each in reversed(program.user_frames(max(stacks, key=stacks.__getitem__))):
-        statement = syntax.statement_at(program, each)
+        statement = None if each.entering else syntax.statement_at(program, each)
         if before := statement and syntax.statement_before(statement):
             return before.location, before.text.split("\n")[0]
     return None
@@ -95,7 +98,8 @@ def host_sync(evidence: Evidence) -> Iterator[Finding]:
         _doing(location, "reading values back from the GPU one by one"),
         [f"{reading} the host wait for the GPU, which then has nothing queued until the next launch.", *facts],
         stall.speedup,
-        fix="Do the arithmetic on the GPU, over whole tensors, and read one result: `x.sum().item()` in place of a loop of "
+        fix="Do the arithmetic on the GPU, over whole tensors, and read one result: `x.sum().item()` in place of a "
+        "loop of "
         "`.item()`. Keep running totals as tensors, and read them only when you log.",
         location=location,
     )
@@ -154,7 +158,10 @@ def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
         what = "saving checkpoints"
         facts.insert(
             0,
-            f"{words.count(saves, 'save was', 'saves were')} seen, of about {words.duration(stall.weights.sum() / saves)} each.",
+            (
+                f"{words.count(saves, 'save was', 'saves were')} seen, of about "
+                f"{words.duration(stall.weights.sum() / saves)} each."
+            ),
         )
         fix += " Or write in the background with `torch.distributed.checkpoint.async_save`."
     yield stall.finding(_doing(location, what), facts, stall.speedup, fix=fix, location=location)
@@ -171,13 +178,17 @@ def launch_bound(evidence: Evidence) -> Iterator[Finding]:
         for a in (Activity.FORWARD, Activity.BACKWARD, Activity.OPTIMIZER, Activity.FRAMEWORK)
     ]
     facts = [
-        f"The GPU finishes each kernel before the host has launched the next: {words.listing(f'{words.percent(share)} in {a.label}' for a, share in parts if share >= 0.01)}."
+        (
+            "The GPU finishes each kernel before the host has launched the next: "
+            f"{words.listing(f'{words.percent(share)} in {a.label}' for a, share in parts if share >= 0.01)}."
+        )
     ]
     modules = [module for module, _ in samples.hot_modules(stall.weights)]
     if modules:
         kinds = words.listing((f"`{program.kind(module)}`" for module in modules), 3)
         facts.append(
-            f"In forward, the host was mostly in {kinds} modules, first {words.listing(f'`{program.name(m)}`' for m in modules[:3])}."
+            f"In forward, the host was mostly in {kinds} modules, first "
+            f"{words.listing(f'`{program.name(m)}`' for m in modules[:3])}."
         )
     if call and call.site.shape:
         facts.append(f"The model's input has shape {words.shape(call.site.shape)}.")
@@ -191,14 +202,15 @@ def launch_bound(evidence: Evidence) -> Iterator[Finding]:
         else f"Launch fewer kernels with {compiling}"
     )
     fused = " A `fused=True` optimizer helps too." * (dict(parts)[Activity.OPTIMIZER] > _WORTH_LISTING)
-    facts.append("The estimate is a ceiling: it assumes that launching came to cost nothing.")
     yield stall.finding(
         "because Python cannot launch the model's small kernels as fast as they finish",
         facts,
         stall.speedup,
-        fix=f"Raise the batch size: up to about {room} times as large should take little longer a step. Or: {fewer[0].lower()}{fewer[1:]}.{fused}",
+        fix=f"Raise the batch size: up to about {room} times as large should take little longer a step. Or: "
+        f"{fewer[0].lower()}{fewer[1:]}.{fused}",
         location=location,
         modules=[program.path(module) for module in modules[:5]],
+        speedup_is_ceiling=True,
     )
 
 
@@ -213,11 +225,14 @@ def recompiling(evidence: Evidence) -> Iterator[Finding]:
     shapes = "size mismatch" in reason or "stride mismatch" in reason
     yield stall.finding(
         _doing(location, "while torch.compile compiled the same code again"),
-        [f"It recompiled {words.count(len(recompiles), 'time')}. Dynamo's latest reason: {words.code(reason, 200)}."],
+        [f"It recompiled {words.times(len(recompiles))}. Dynamo's latest reason: {words.code(reason, 200)}."],
         stall.speedup,
         fix="Pad the inputs to a few fixed shapes, or compile with `dynamic=True`."
         if shapes
-        else "Keep what that guard names the same from call to call: pass a changing number as a tensor, or move it out of the compiled code.",
+        else (
+            "Keep what that guard names the same from call to call: pass a changing number as a tensor, or move it "
+            "out of the compiled code."
+        ),
         location=location,
     )
 
@@ -236,12 +251,18 @@ def gc_pause(evidence: Evidence) -> Iterator[Finding]:
     yield stall.finding(
         "inside Python's garbage collector",
         [
-            f"{words.count(len(pauses), 'collection')} took over 1 ms, the longest {words.duration(float(pauses.max()))}."
+            (
+                f"{words.count(len(pauses), 'collection')} took over 1 ms, the longest "
+                f"{words.duration(float(pauses.max()))}."
+            )
         ],
         stall.speedup,
         fix=f"Remove `gc.collect()`{at(location)} from the loop, or run it rarely."
         if in_loop
-        else "Call `gc.freeze()` once the data is loaded, so that the collector stops walking it, or raise `gc.set_threshold`.",
+        else (
+            "Call `gc.freeze()` once the data is loaded, so that the collector stops walking it, or raise "
+            "`gc.set_threshold`."
+        ),
         location=location,
     )
 
@@ -266,8 +287,9 @@ def debug_mode(evidence: Evidence) -> Iterator[Finding]:
         fix = "Remove `set_detect_anomaly(True)`, or `detect_anomaly`, once the debugging is done."
     yield stall.finding(
         f"launching kernels with {what} on",
-        [f"{words.sentence(what)} {why}. Some of this time may remain without it, so the estimate is a ceiling."],
+        [f"{words.sentence(what)} {why}. Some of this time may remain without it."],
         stall.speedup,
         fix=fix,
         location=found[0].location if found else _where(stall)[1],
+        speedup_is_ceiling=True,
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuwatch.analysis import edits, syntax, words
-from gpuwatch.analysis.activities import Activity, classify
+from gpuwatch.analysis.activities import Activity, calling_frame
 from gpuwatch.analysis.cores import Cores
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of, settings_call
@@ -22,16 +22,9 @@ _BUSY_WORKER = 0.6
 _POSITIONS = {"num_workers": 5, "pin_memory": 7}
 
 
-def loop_frame(program: Program, stack: int) -> Frame | None:
-    """The user's line that asked for the batch, and not a line of the dataset."""
-    frames = program.stack(stack)
-    depth = next((n for n, f in enumerate(frames) if classify([f])[0] == Activity.DATA_LOADING), len(frames))
-    return next((frame for frame in reversed(frames[:depth]) if frame.user), None)
-
-
 def _loop_and_loader(stall: Stall) -> tuple[Frame | None, Loader | None]:
     program, samples = stall.program, stall.samples
-    lines = samples.hot_lines(stall.weights, lambda stack: loop_frame(program, stack))
+    lines = samples.hot_lines(stall.weights, lambda stack: calling_frame(program.stack(stack)))
     loaders = program.log.by_id(Loader)
     # The batch that arrives after a wait is the one that was waited for.
     batches = [events for events in program.events_of("batch") if events.series.owner in loaders]
@@ -55,10 +48,11 @@ def change_loader(program: Program, loader: Loader | None, **values: object) -> 
     if framework_of(program) == "trainer":
         call, owner = settings_call(program), "the TrainingArguments"
     else:
-        call, owner = loader and syntax.call_at(program, loader.stack, "DataLoader"), "the DataLoader"
-    text, changes = f"{what} to {owner}{at(call and call.location)}", edits.set_keywords(call, _POSITIONS, **named)
+        call, owner = syntax.call_at(program, loader.stack, "DataLoader") if loader else None, "the DataLoader"
+    text, changes = f"{what} to {owner}{at(syntax.place(call))}", edits.set_keywords(call, _POSITIONS, **named)
     if loader and loader.spawns and not loader.workers and "num_workers" in values:
-        top = next(iter(program.user_frames(loader.loop_stack)), None)
+        frames = program.user_frames(loader.loop_stack)
+        top = next((frame for frame in frames if frame.function == "<module>" and frame.file in program.sources), None)
         if program.process.notebook:
             return (
                 f"{text}. Workers are spawned here, so the dataset's class must be in a .py file that you import",
@@ -66,14 +60,20 @@ def change_loader(program: Program, loader: Loader | None, **values: object) -> 
             )
         start = top and syntax.statement_at(program, top)
         if guard := edits.guard_main(start) if start else []:
-            text += '. Workers are spawned here and import the script again, so it also needs an `if __name__ == "__main__":` guard'
+            text += (
+                ". Workers are spawned here and import the script again, so it also needs an `if __name__ == "
+                '"__main__":` guard'
+            )
         changes = changes and changes + guard
     return text, changes
 
 
 def _cores_phrase(cores: Cores) -> str:
     shared = f", shared by {cores.ranks} ranks" * (cores.ranks > 1)
-    return f"{'The cgroup quota' if cores.by_quota else 'CPU affinity'} allows this job {cores.available:g} core{'s' * (cores.available != 1)}{shared}"
+    return (
+        f"{'The cgroup quota' if cores.by_quota else 'CPU affinity'} allows this job {cores.available:g} "
+        f"core{'s' * (cores.available != 1)}{shared}"
+    )
 
 
 def _dataset_line(stall: Stall) -> list[str]:
@@ -82,7 +82,7 @@ def _dataset_line(stall: Stall) -> list[str]:
 
     def inside(stack: int) -> Frame | None:
         frame = program.user_frame(stack)
-        return None if frame == loop_frame(program, stack) else frame
+        return None if frame == calling_frame(program.stack(stack)) else frame
 
     lines = stall.samples.hot_lines(fetching, inside)[:1]
     return [
@@ -106,7 +106,8 @@ def input_starved(evidence: Evidence) -> Iterator[Finding]:
         workers = min(max(math.ceil(1.5 * share * speedup), 2), cores.for_workers)
         speedup = min(speedup, workers / share)
         facts = [
-            f"With `{setting(program, 'num_workers')}=0`, the training thread loads each batch of `{loader.dataset}` itself, "
+            f"With `{setting(program, 'num_workers')}=0`, the training thread loads each batch of `{loader.dataset}` "
+            "itself, "
             f"which takes {words.percent(share)} of its time.",
             *_dataset_line(stall),
             f"{_cores_phrase(cores)}.",
@@ -124,16 +125,25 @@ def input_starved(evidence: Evidence) -> Iterator[Finding]:
         elif busy:
             what = "a DataLoader whose workers are all busy"
             facts = [
-                f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(cores.worker_load)} of a core."
+                (
+                    f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(cores.worker_load)} "
+                    "of a core."
+                )
             ]
             advice = (
                 f"Making an item of `{loader.dataset}` cheaper helps too: decode once and cache, or augment on the GPU."
             )
         else:
             what = "a DataLoader whose workers themselves wait, on storage or the network"
-            disk = f" They were in a disk wait at {words.percent(cores.worker_on_disk)} of the polls, and read {words.size(cores.worker_reads)} a second."
+            disk = (
+                f" They were in a disk wait at {words.percent(cores.worker_on_disk)} of the polls, and read "
+                f"{words.size(cores.worker_reads)} a second."
+            )
             facts = [
-                f"Each of its {words.count(loader.workers, 'worker')} used only {words.percent(cores.worker_load)} of a core."
+                (
+                    f"Each of its {words.count(loader.workers, 'worker')} used only {words.percent(cores.worker_load)} "
+                    "of a core."
+                )
                 + disk * bool(cores.worker_on_disk or cores.worker_reads)
             ]
             advice = "Copying the data to a local disk, or packing small files into shards, shortens the wait itself."
@@ -157,8 +167,8 @@ def worker_respawn(evidence: Evidence) -> Iterator[Finding]:
     yield stall.finding(
         f"{at(location, 'at ')} waiting for new DataLoader workers at the start of each epoch".strip(),
         [
-            f"The loader of `{loader.dataset}` ended its {words.count(loader.workers, 'worker')} and started new ones "
-            f"{words.count(restarts, 'time')}. Each time, the GPU waited about "
+            f"The DataLoader ended its {words.count(loader.workers, 'worker')} and started new ones "
+            f"{words.times(restarts)}. Each time, the GPU waited about "
             f"{words.duration(float(stall.weights.sum()) / restarts)} for the first batch."
         ],
         stall.speedup,
@@ -177,16 +187,24 @@ def cpu_limited(evidence: Evidence) -> Iterator[Finding]:
     wanted = words.count(cores.workers, "loader worker") if by_workers else words.count(cores.threads, "torch thread")
     enough = math.ceil(cores.available * stall.speedup)
     fewer = (
-        f"More workers cannot help: `{setting(program, 'num_workers')}={cores.for_workers}` is all that these cores can run."
+        (
+            f"More workers cannot help: `{setting(program, 'num_workers')}={cores.for_workers}` is all that "
+            "these cores "
+            "can run."
+        )
         if by_workers
         else f"Until then, set `OMP_NUM_THREADS={max(int(cores.available / cores.ranks), 1)}`."
     )
     yield stall.finding(
         f"{at(location, 'at ')} waiting for work that has too few CPU cores".strip(),
         [
-            f"{_cores_phrase(cores)}, and {cores.used:.1f} were in use. {'Each rank' if cores.ranks > 1 else 'It'} runs {wanted}."
+            (
+                f"{_cores_phrase(cores)}, and {cores.used:.1f} were in use. {'Each rank' if cores.ranks > 1 else 'It'} "
+                f"runs {wanted}."
+            )
         ],
         stall.speedup,
-        fix=f"Give the job about {enough} cores (Slurm's `--cpus-per-task`, Docker's `--cpus`), or do less on the CPU. {fewer}",
+        fix=f"Give the job about {enough} cores (Slurm's `--cpus-per-task`, Docker's `--cpus`), or do less on the "
+        f"CPU. {fewer}",
         location=location,
     )

@@ -26,10 +26,11 @@ from gpuwatch.analysis.rules.common import (
     what_was_seen,
     work_of,
 )
-from gpuwatch.recording.facts import CPU, NONE, Handoff, Observation
+from gpuwatch.recording.facts import CPU, NONE, Choice, Context, Frame, Handoff, Observation
 
 _MOST_WORK, _SUBSTANTIAL_WORK = 0.8, 0.25
 _FEWEST_CALLS, _LONG_FORWARD_SECONDS = 3, 2.0
+_NUMBERED = r"cuda:\d|\.(cuda|to)\(\d"
 _OVERLAPPING = 1.3  # GPUs that take turns are busy 100% of the time between them, at most
 
 
@@ -43,18 +44,12 @@ def _root(program: Program, calls: list[Call]) -> int:
     return program.lineage(call.site.module)[0].id if call else NONE
 
 
-def chosen_index(program: Program) -> syntax.Piece | None:
-    """Where the script names a GPU by its number."""
-
-    def names_index(node: ast.AST) -> bool:
-        if isinstance(node, ast.Constant):
-            return isinstance(node.value, str) and bool(re.fullmatch(r"cuda:(\d+|%[ds]|\{\w*\})?", node.value))
-        if not isinstance(node, ast.Call) or not node.args:
-            return False
-        name, numbered = syntax.callee(node), type(getattr(node.args[-1], "value", None)) is int
-        return name in ("set_device", "cuda") or (name in ("to", "device") and numbered)
-
-    return next(iter(syntax.find(program, names_index)), None)
+def chosen_index(program: Program) -> Frame | None:
+    """A line that ran and named a GPU by its number."""
+    if choice := program.log.last(Choice):
+        return program.user_frame(choice.stack)
+    first_uses = filter(None, (program.user_frame(context.stack) for context in program.log.all(Context)))
+    return next((frame for frame in first_uses if re.search(_NUMBERED, program.line_of(frame))), None)
 
 
 def not_parallelized(evidence: Evidence, program: Program) -> Iterator[Finding]:
@@ -70,7 +65,10 @@ def not_parallelized(evidence: Evidence, program: Program) -> Iterator[Finding]:
         return
     free, root, framework = free_boards(evidence, program), _root(program, calls), framework_of(program)
     choice = chosen_index(program)
-    on_purpose = bool(choice or device or any(re.search(r"cuda:\d", word) for word in program.process.command))
+    # A model that was placed before the watch began leaves only the source to go by.
+    placed_earlier = any(context.stack == NONE for context in program.log.all(Context))
+    texts = [*program.process.command, *(program.sources.values() if placed_earlier else ())]
+    on_purpose = bool(choice or device or any(re.search(_NUMBERED, text) for text in texts))
     observation = program.log.last(Observation)
     facts = what_was_seen(evidence, free or others, program)
     if observation and observation.compiled:
@@ -78,18 +76,19 @@ def not_parallelized(evidence: Evidence, program: Program) -> Iterator[Finding]:
     if not free:
         facts.append(f"Other programs hold {titles(others)}.")
     elif on_purpose:
-        facts.append(f"The script chose {used[0].title}{at(choice and choice.location)}, so this may be as intended.")
+        facts.append(f"The script chose {used[0].title}{at(program.location_of(choice))}, so this may be as intended.")
     settings = settings_call(program) if framework == "lightning" else None
     gpus = len(free or others) + 1
     yield Finding(
         id="not-parallelized",
         severity="warning" if free and not on_purpose else "info",
         devices=ids(free),
-        title=f"{f'`{program.kind(root)}`' if root != NONE else 'The model'} runs on {used[0].title} alone, and nothing "
+        title=f"{f'`{program.kind(root)}`' if root != NONE else 'The model'} runs on {used[0].title} alone, and "
+        "nothing "
         f"in the script asks for {titles(free or others)}.",
         evidence=facts,
         fix=how_to_use_gpus(program, gpus),
-        location=(settings and settings.location) or _calling_line(program, calls),
+        location=syntax.place(settings) or _calling_line(program, calls),
         diff=edits.diff(edits.set_keywords(settings, devices=gpus)),
         modules=[program.path(root)] if root != NONE else [],
     )
@@ -119,7 +118,8 @@ def devices_take_turns(evidence: Evidence, program: Program) -> Iterator[Finding
     ceiling = words.percent(1 / len(boards))
     facts = [
         f"The layers are spread out: {'; '.join(parts[:4])}.",
-        f"`{program.name(target.module)}` on cuda:{target.device} needs the output of what ran on cuda:{source.device}, up to "
+        f"`{program.name(target.module)}` on cuda:{target.device} needs the output of what ran on "
+        f"cuda:{source.device}, up to "
         f"`{program.name(source.module)}`. So each GPU works {ceiling} of the time at best, on average.",
     ]
     needs_several = bool(smallest) and peaks > 0.9 * smallest and not evidence.job.virtual
@@ -134,14 +134,16 @@ def devices_take_turns(evidence: Evidence, program: Program) -> Iterator[Finding
             facts.append(f"Its tensors peak at {words.size(peaks)} in all, and one card has {words.size(smallest)}.")
         uses_map = syntax.find(program, lambda node: isinstance(node, ast.keyword) and node.arg == "device_map")
         fix = (
-            f"If the model fits one card, {'drop `device_map`, ' * bool(uses_map)}keep it whole, and give each GPU its own "
+            f"If the model fits one card, {'drop `device_map`, ' * bool(uses_map)}keep it whole, and give each GPU "
+            "its own "
             f"copy and its own part of the batch. {how_to_use_gpus(program, len(boards))}"
         )
     yield Finding(
         id="devices-take-turns",
         severity="info" if needs_several else "warning",
         devices=ids(boards),
-        title=f"{titles(boards)} take turns: each holds some of the layers, and waits while the {'other works' if len(boards) == 2 else 'others work'}.",
+        title=f"{titles(boards)} take turns: each holds some of the layers, and waits while the "
+        f"{'other works' if len(boards) == 2 else 'others work'}.",
         evidence=facts,
         fix=fix,
         location=program.locate(target.stack),

@@ -51,7 +51,11 @@ def ranks_share_gpu(evidence: Evidence) -> Iterator[Finding]:
     location = program.locate(context.stack if context else NONE)
     line, changes = _select_device(program, context)
     why = (
-        f"The script names a device at {fixed.location}, {words.code(fixed.text)}, and it comes out the same in every rank."
+        (
+            f"The script names a device at {program.location_of(fixed)}, {words.code(program.line_of(fixed))}, and it "
+            "comes out the same in "
+            "every rank."
+        )
         if fixed
         else '`.cuda()` and `"cuda"` mean the current device, which is cuda:0 in every process until it is set.'
     )
@@ -59,10 +63,11 @@ def ranks_share_gpu(evidence: Evidence) -> Iterator[Finding]:
         id="ranks-share-gpu",
         severity="critical",
         devices=ids(empty),
-        title=f"{words.sentence(ranks_named(sharing[board]))} all compute on {board.title}, while {titles(empty)} "
+        title=f"{words.sentence(ranks_named(sharing[board]))} compute on {board.title}, while {titles(empty)} "
         f"{'stays' if len(empty) == 1 else 'stay'} empty.",
         evidence=[f"Rank {program.rank} first used {board.title}{at(location)}.", why, *what_was_seen(evidence, empty)],
-        fix=f"In each rank, call `{line}` before anything touches CUDA{', and use that device everywhere' * bool(fixed)}.",
+        fix=f"In each rank, call `{line}` before anything touches "
+        f"CUDA{', and use that device everywhere' * bool(fixed)}.",
         location=location or next((program.locate(wrapper.stack) for wrapper in program.wrappers.values()), None),
         diff=None if fixed else edits.diff(changes),
         explains_crash=crashed_with(evidence, "Duplicate GPU", "out of memory"),
@@ -122,13 +127,14 @@ def single_rank(evidence: Evidence, program: Program) -> Iterator[Finding]:
     if program.world > 1 or len(used) != 1 or not free or not (program.joined or framework == "accelerate"):
         return
     settings = settings_call(program)
-    location = (settings and settings.location) or (program.joined and program.locate(program.joined.stack)) or None
+    location = syntax.place(settings) or (program.joined and program.locate(program.joined.stack)) or None
     what = "The process group has" if program.joined else "Accelerate runs with"
     yield Finding(
         id="single-rank",
         severity="warning",
         devices=ids(free),
-        title=f"{what} a world size of 1, so only {used[0].title} works and {titles(free)} {'is' if len(free) == 1 else 'are'} free.",
+        title=f"{what} a world size of 1, so only {used[0].title} works and {titles(free)} "
+        f"{'is' if len(free) == 1 else 'are'} free.",
         evidence=[
             "Distributed training takes one process for each GPU, and one was started.",
             *what_was_seen(evidence, free, program),

@@ -64,8 +64,14 @@ def _assignment(program: Program, stray: Stray) -> syntax.Piece | None:
 def _consequence(program: Program, stray: Stray) -> str:
     where = at(program.locate(stray.stack))
     if stray.crashed:
-        return f"So the replica on cuda:{stray.replica_device} met a tensor on {device_name(stray.device)}{where}, and failed."
-    return f"So the replica on cuda:{stray.replica_device} sent its share of the work to {device_name(stray.device)}{where}."
+        return (
+            f"So the replica on cuda:{stray.replica_device} met a tensor on {device_name(stray.device)}{where}, "
+            "and failed."
+        )
+    return (
+        f"So the replica on cuda:{stray.replica_device} sent its share of the work to "
+        f"{device_name(stray.device)}{where}."
+    )
 
 
 def _as_module_container(assignment: syntax.Piece | None, stray: Stray) -> list[edits.Edit]:
@@ -88,18 +94,24 @@ def _original(program: Program, stray: Stray, others: list[Stray]) -> tuple[str,
     holder = f"`self.{_attribute(stray)}`"
     facts = [
         f"{alias} in `{owner}` is {_HOLDERS.get(stray.via, 'outside the module tree')}"
-        f"{at(assignment and assignment.location, ', set at ')}, and leads to the original `{target}` "
+        f"{at(syntax.place(assignment), ', set at ')}, and leads to the original `{target}` "
         f"({program.kind(stray.target)}) on {device_name(stray.device)}.",
         f"{_WHAT_IS_COPIED}. Every other attribute is shared as it is, so it still points at the originals.",
         _consequence(program, stray),
     ]
     if stray.via in ("list", "dict"):
-        fix = f"Make {holder} an `nn.Module{stray.via.title()}`, or reach the layers by their registered names in forward()."
+        fix = (
+            f"Make {holder} an `nn.Module{stray.via.title()}`, or reach the layers by their registered names in "
+            "forward()."
+        )
     elif stray.via == "bound method":
         fix = f"Do not store a bound method in {holder}. Store its name, or choose between the methods in forward()."
     else:
         fix = f"In forward(), reach `{target}` through `self`, as a registered submodule, and not through {alias}."
-    title = f"Every replica runs the original `{target}` on {device_name(stray.device)}, because it gets there through {alias}."
+    title = (
+        f"Every replica runs the original `{target}` on {device_name(stray.device)}, because it gets there through "
+        f"{alias}."
+    )
     return title, facts, fix, _as_module_container(assignment, stray)
 
 
@@ -110,7 +122,8 @@ def _unregistered(program: Program, stray: Stray, others: list[Stray]) -> tuple[
         title = f"`{owner}` uses a {thing} that stays on {device}, whichever GPU its replica runs on."
         facts = [f"None of the module's attributes holds it. {_WHAT_IS_COPIED}.", _consequence(program, stray)]
         fix = (
-            "If forward() makes it, make it on the input's device (`device=x.device` or `.to(x.device)`), never on a fixed "
+            "If forward() makes it, make it on the input's device (`device=x.device` or `.to(x.device)`), never on "
+            "a fixed "
             "one. If it is a constant, keep it with `register_buffer`."
         )
         return title, facts, fix, []
@@ -121,7 +134,7 @@ def _unregistered(program: Program, stray: Stray, others: list[Stray]) -> tuple[
     full_path = f" (`{program.name(stray.owner)}.{stray.path}`)" if expression != stray.path else ""
     facts = [
         f"`{expression}`{full_path * (len(program.lineage(stray.owner)) > 1)} is {thing} on {device}, "
-        f"{_HOLDERS[stray.via]}{at(assignment and assignment.location, ', set at ')}.",
+        f"{_HOLDERS[stray.via]}{at(syntax.place(assignment), ', set at ')}.",
         f"{_WHAT_IS_COPIED}.",
         _consequence(program, stray),
     ]
@@ -134,8 +147,16 @@ def _unregistered(program: Program, stray: Stray, others: list[Stray]) -> tuple[
             "Unregistered, it is also missing from `parameters()` and from your checkpoints."
         )
         changes = _as_module_container(assignment, stray)
+    elif assignment and "Parameter(" in assignment.text and stray.via == "attribute":
+        fix = (
+            "`.cuda()` or `.to()` on a parameter returns a plain tensor. Move it inside: `nn.Parameter(tensor.cuda())`."
+        )
+        changes = []
     elif stray.is_parameter:
-        fix = "Register it: assign the parameter to `self`, or keep several in an `nn.ParameterList`, and use it from there."
+        fix = (
+            "Register it: assign the parameter to `self`, or keep several in an `nn.ParameterList`, and use it "
+            "from there."
+        )
         changes = []
     else:
         buffer = re.findall(r"[A-Za-z_]\w*", stray.path)[-1] if stray.via != "list" else f"{name}_0"
@@ -143,7 +164,10 @@ def _unregistered(program: Program, stray: Stray, others: list[Stray]) -> tuple[
         fix = f'In `{owner}.__init__`, make it a buffer: `self.register_buffer("{buffer}", ...)`.{rest}'
         changes = [edit for each in (stray, *siblings) for edit in _as_buffer(program, each)]
         changes *= stray.via == "attribute" and bool(_as_buffer(program, stray))
-    title = f"`{expression}` in `{owner}` is not registered, so it stays on {device} when the model is copied to other GPUs."
+    title = (
+        f"`{expression}` in `{owner}` is not registered, so it stays on {device} when the model is copied to "
+        "other GPUs."
+    )
     return title, facts, fix, changes
 
 

@@ -78,13 +78,14 @@ def split_mismatch(evidence: Evidence, program: Program) -> Iterator[Finding]:
         construction = syntax.call_at(program, wrapper.stack, "DataParallel")
         if axis is None:
             fix = (
-                f"Give every tensor argument the batch's size along dim {dim}. If `{short.name}` is the same for all rows, "
+                f"Give every tensor argument the batch's size along dim {dim}. If `{short.name}` is the same for "
+                "all rows, "
                 f"expand it to that size, or keep it in the module with `register_buffer`."
             )
         else:
             fix = (
                 f"Every argument has size {short.shape[axis]} along dim {axis}, so that is the batch: build the wrapper"
-                f"{at(construction and construction.location)} as `nn.DataParallel(model, dim={axis})`. Outputs are then "
+                f"{at(syntax.place(construction))} as `nn.DataParallel(model, dim={axis})`. Outputs are then "
                 f"joined along dim {axis} too. Or transpose the arguments so that the batch is dim {dim}."
             )
         yield Finding(
@@ -132,7 +133,8 @@ def batch_too_small(evidence: Evidence, program: Program) -> Iterator[Finding]:
         per_chunk = math.ceil(rows / devices)
         facts = [
             f"`{argument.name}` has shape {words.shape(argument.shape)}. Along dim {wrapper.dim} that makes "
-            f"{words.count(chunks, 'chunk')} of up to {words.count(per_chunk, 'row')}, and a GPU with no chunk gets no work.",
+            f"{words.count(chunks, 'chunk')} of up to {words.count(per_chunk, 'row')}, and a GPU with no chunk gets "
+            "no work.",
             f"{short_calls:,} of {words.count(all_calls, 'call')} had too few chunks.",
             *what_was_seen(evidence, [board for board in idle if not board.workers], program),
         ]
@@ -169,6 +171,7 @@ def device_excluded(evidence: Evidence, program: Program) -> Iterator[Finding]:
     construction = syntax.call_at(program, wrapper.stack, "DataParallel", "data_parallel")
     wider = wrapper.device_ids + [board.seen_by[program] for board in left_out]
     everything = wider == list(evidence.hardware.visible(program))
+    widen = "Drop `device_ids`, which defaults to every visible GPU" if everything else f"Use `device_ids={wider}`"
     yield Finding(
         id="device-excluded",
         severity="warning",
@@ -179,11 +182,8 @@ def device_excluded(evidence: Evidence, program: Program) -> Iterator[Finding]:
             f"was seen using {titles(left_out)}.",
             *what_was_seen(evidence, left_out, program),
         ],
-        fix=f"{'Drop `device_ids`, which defaults to every visible GPU' if everything else f'Use `device_ids={wider}`'}. "
-        "If the others are not yours to use, hide them with `CUDA_VISIBLE_DEVICES`.",
-        location=program.locate(wrapper.stack)
-        or (construction and construction.location)
-        or program.locate(wrapper.call_stack),
+        fix=f"{widen}. If the others are not yours to use, hide them with `CUDA_VISIBLE_DEVICES`.",
+        location=program.locate(wrapper.stack) or syntax.place(construction) or program.locate(wrapper.call_stack),
         diff=edits.diff(edits.set_keywords(construction, {"device_ids": 1}, device_ids=None if everything else wider))
         if wrapper.module >= 0
         else None,
@@ -199,7 +199,7 @@ def gather_imbalance(evidence: Evidence, program: Program) -> Iterator[Finding]:
             continue
         peak = output.tensor_peak(program)
         others = max(board.tensor_peak(program) for board in boards if board is not output)
-        parameters = sum(program.modules[module].parameter_bytes for module in program.subtree(wrapper.inner))
+        parameters = wrapper.parameter_bytes
         explained_otherwise = _GRADIENT_AND_OPTIMIZER_COPIES * parameters
         surplus = peak - others
         gathered = wrapper.gathered_bytes
@@ -210,14 +210,19 @@ def gather_imbalance(evidence: Evidence, program: Program) -> Iterator[Finding]:
             id="gather-imbalance",
             severity="warning",
             devices=[output.id],
-            title=f"{output.title} holds {peak / max(others, 1):.1f} times the memory of the others, because DataParallel "
+            title=f"{output.title} holds {peak / max(others, 1):.1f} times the memory of the others, because "
+            "DataParallel "
             f"gathers {words.size(gathered)} of outputs there.",
             evidence=[
-                f"`{kind}` returns a tensor of shape {words.shape(wrapper.gathered_shape)} for the whole batch. The loss on it, "
+                f"`{kind}` returns a tensor of shape {words.shape(wrapper.gathered_shape)} for the whole batch. The "
+                "loss on it, "
                 f"and its gradient, are then computed on {output.title} alone.",
                 f"Tensors peaked at {words.size(peak)} on {output.title} and at {words.size(others)} on any other GPU, "
                 f"so {output.title} limits the batch size.",
-                f"The parameters are {words.size(parameters)}: too little for gradients or optimizer state to explain it.",
+                (
+                    f"The parameters are {words.size(parameters)}: too little for gradients or optimizer state to "
+                    "explain it."
+                ),
             ],
             fix=f"Compute the loss inside `{kind}.forward()` and return only that, then take `.mean()` of the result.",
             location=program.locate(wrapper.call_stack),

@@ -88,7 +88,8 @@ class Stall:
             id=self.cause,
             severity="critical" if self.scope.gain_share >= SEVERE else "warning",
             devices=ids(self.boards),
-            title=f"{who} idle {'up to ' * (len(self.boards) > 1)}{words.percent(idle)} of {self.scope.phrase}, {how_much} {doing}.",
+            title=f"{who} idle {'up to ' * (len(self.boards) > 1)}{words.percent(idle)} of {self.scope.phrase}, "
+            f"{how_much} {doing}.",
             evidence=[cost, *evidence],
             share=self.scope.gain_share,
             speedup=round(speedup, 2) if speedup and speedup >= _WORTH_ESTIMATING else None,

@@ -103,6 +103,9 @@ def mask_too_late(evidence: Evidence, program: Program) -> Iterator[Finding]:
     when = f"at {program.location_of(first)}, in {words.code(program.line_of(first))}" if first else "earlier"
     value = "unset" if wanted is None else f'set to "{wanted}"'
     used = evidence.hardware.used(program)
+    sooner = f"before `import torch`, or on the command line: `{MASK}={wanted or '...'} python ...`"
+    if program.process.notebook:
+        sooner = "in the first cell, and restart the kernel"
     yield Finding(
         id="mask-too-late",
         severity="critical",
@@ -110,9 +113,12 @@ def mask_too_late(evidence: Evidence, program: Program) -> Iterator[Finding]:
         title=f"`{MASK}` was {value}{at(location)}, after CUDA had read it, so it had no effect.",
         evidence=[
             f"CUDA read the variable {when}, and never reads it again. Even `torch.cuda.is_available()` is enough.",
-            f"The script went on seeing {words.count(read.count or 0, 'GPU')}{f', and ran on {titles(used)}' * bool(used)}.",
+            (
+                "The script went on seeing "
+                f"{words.count(read.count or 0, 'GPU')}{f', and ran on {titles(used)}' * bool(used)}."
+            ),
         ],
-        fix=f"Set it {'in the first cell, and restart the kernel' if program.process.notebook else 'before `import torch`, or on the command line: `' + MASK + '=' + (wanted or '...') + ' python ...`'}.",
+        fix=f"Set it {sooner}.",
         location=location,
         explains_crash=crashed_with(evidence, "invalid device ordinal", "device >= 0 && device < num_gpus"),
     )
@@ -134,7 +140,8 @@ def device_order(evidence: Evidence, program: Program) -> Iterator[Finding]:
         id="device-order",
         severity="warning" if misleading else "info",
         devices=[],
-        title=f"CUDA and nvidia-smi number the cards differently: `cuda:{index}` is nvidia-smi's GPU {board.card_index}, "
+        title=f"CUDA and nvidia-smi number the cards differently: `cuda:{index}` is nvidia-smi's GPU "
+        f"{board.card_index}, "
         f"not its GPU {other.card_index}.",
         evidence=[
             *(f"`cuda:{index}` is {board.name}, nvidia-smi's GPU {board.card_index}." for index, board, _ in moved[:8]),

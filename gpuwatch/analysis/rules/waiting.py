@@ -8,13 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuwatch.analysis import words
-from gpuwatch.analysis.activities import LAUNCHING, Activity
+from gpuwatch.analysis.activities import LAUNCHING, Activity, calling_frame
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.pace import step_seconds
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.rules.common import at, ids
-from gpuwatch.analysis.rules.loading import loop_frame
 from gpuwatch.analysis.rules.ranks import ranks_named
 from gpuwatch.analysis.rules.stalls import SEVERE, find_scope, find_stall
 from gpuwatch.analysis.standing import last_alive, last_progress, standing
@@ -50,14 +49,17 @@ def straggler(evidence: Evidence) -> Iterator[Finding]:
     always_the_same = totals[late] >= 0.8 * sum(totals.values())
     if scope.share < _NOTABLE_WAIT or (in_model and not (always_the_same and scope.share >= 2 * _NOTABLE_WAIT)):
         return
-    lines = samples.hot_lines(weights, lambda stack: loop_frame(late, stack))
+    lines = samples.hot_lines(weights, lambda stack: calling_frame(late.stack(stack)))
     frame = lines[0][0] if lines else None
     location = late.location_of(frame)
     activity = Activity(int(np.bincount(samples.activity, weights).argmax()))
     waiting = [program for program in scopes if program is not late or len(culprits) > 1]
     delays = waits.delays[late]
     facts = [
-        f"Rank {late.rank} came last to {words.count(len(delays), 'collective')}, by {words.duration(float(np.mean(delays)))} on average.",
+        (
+            f"Rank {late.rank} came last to {words.count(len(delays), 'collective')}, by "
+            f"{words.duration(float(np.mean(delays)))} on average."
+        ),
         *(
             f"While the others waited, it spent {words.percent(seconds / totals[late])} of the time at "
             f"{late.location_of(each)}: {words.code(late.line_of(each))}."
@@ -82,7 +84,8 @@ def straggler(evidence: Evidence) -> Iterator[Finding]:
         severity="critical" if scope.share >= SEVERE else "warning",
         devices=ids(board for program in (*waiting, *culprits) for board in evidence.hardware.used(program)),
         title=f"{words.sentence(ranks_named(waiting))} waited {words.percent(scope.share)} of {scope.phrase} for "
-        f"{ranks_named(culprits) if len(culprits) == 1 else 'whichever rank came last'}, held up{at(location) or ' in ' + activity.label}.",
+        f"{ranks_named(culprits) if len(culprits) == 1 else 'whichever rank came last'}, held "
+        f"up{at(location) or ' in ' + activity.label}.",
         evidence=facts,
         fix="Give every rank the same amount of work: equal batch sizes and similar sequence lengths."
         if in_model
@@ -126,7 +129,8 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
         id="communication-bound",
         severity="warning",
         devices=ids(board for each in ranks for board in evidence.hardware.used(each)),
-        title=f"The ranks arrive together, and the all-reduce of gradients still holds them up for {words.percent(share)} of each step.",
+        title="The ranks arrive together, and the all-reduce of gradients still holds them up for "
+        f"{words.percent(share)} of each step.",
         evidence=[
             f"By DDP's own timers, {words.duration(exposed[program])} of each {words.duration(period)} step is traffic "
             f"that no compute hides, for {words.size(program.log.all(Traffic)[-1].gradient_bytes)} of gradients.",
@@ -136,6 +140,7 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
         location=program.locate(reductions[0].series.stack),
         share=share,
         speedup=round(1 / (1 - share), 2),
+        speedup_is_ceiling=True,
     )
 
 
@@ -176,9 +181,11 @@ def hang(evidence: Evidence) -> Iterator[Finding]:
         id="hang",
         severity="critical",
         devices=ids(board for each in samples for board in evidence.hardware.used(each.program)),
-        title=f"No rank has made progress for {words.duration(quiet)}; {ranks_named(odd)} {'stands' if len(odd) == 1 else 'stand'}{at(location) or ' still'}.",
+        title=f"No rank has made progress for {words.duration(quiet)}; {ranks_named(odd)} "
+        f"{'stands' if len(odd) == 1 else 'stand'}{at(location) or ' still'}.",
         evidence=facts,
-        fix="Every rank must call the same collectives in the same order. Look for one under `if rank == 0`, and for ranks "
+        fix="Every rank must call the same collectives in the same order. Look for one under `if rank == 0`, and "
+        "for ranks "
         "with different numbers of batches.",
         location=location,
         span=(since, since + quiet),

@@ -41,7 +41,7 @@ class Bypass:
 
     @property
     def built_at(self) -> Location | None:
-        return self.program.locate(self.wrapper.stack) or (self.construction and self.construction.location)
+        return self.program.locate(self.wrapper.stack) or syntax.place(self.construction)
 
     @property
     def kind(self) -> str:
@@ -144,10 +144,11 @@ def _bypassed(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
     facts = []
     for bypass in bypasses:
         calls = bypass.wrapper.calls
-        use = f"was called {words.count(calls, 'time')}, but" if calls else "was never called:"
+        use = f"was called {words.times(calls)}, but" if calls else "was never called:"
         how_much = f"about {words.percent(bypass.share)} of the module's work" if calls else "all of the module's work"
         facts.append(
-            f"The wrapper around `{bypass.kind}`{at(bypass.built_at, ', built at ')}{',' * bool(bypass.built_at)} {use} "
+            "The wrapper around "
+            f"`{bypass.kind}`{at(bypass.built_at, ', built at ')}{',' * bool(bypass.built_at)} {use} "
             f"{how_much} ({words.count(count_of(bypass.bare), 'observed call')}) ran outside it."
         )
     others = [entry for bypass in bypasses for entry in bypass.entries if entry.frame != main.frame]
@@ -220,7 +221,8 @@ def _discarded(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         title=f"The DataParallel built{at(first.built_at)} is thrown away, so `{names[0] or first.kind}` runs bare "
         f"on {titles(used)} alone.",
         evidence=facts,
-        fix=f"Keep the result and call it: `{name} = nn.DataParallel({name})`. Once, before the training loop, is enough; "
+        fix=f"Keep the result and call it: `{name} = nn.DataParallel({name})`. Once, before the training loop, is "
+        "enough; "
         "if a function builds the wrapper, return it.",
         location=first.built_at or program.location_of(first.entries[0].frame),
         diff=edits.diff(changes) if len(changes) == len(bypasses) else None,
@@ -259,7 +261,8 @@ def _unused(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         title=f"`{holder}` holds a DataParallel as {attribute} but never calls it, so its layers run on "
         f"{titles(used)} alone.",
         evidence=facts,
-        fix=f"In `{holder}.forward()`, call `self.{own.name}(...)` in place of its layers. Or drop {attribute} and wrap "
+        fix=f"In `{holder}.forward()`, call `self.{own.name}(...)` in place of its layers. Or drop {attribute} "
+        "and wrap "
         f"the whole model: `model = nn.DataParallel({holder}(...))`.",
         location=first.built_at or program.location_of(first.entries[0].frame),
         modules=[program.path(module) for module in (own.id, *dict.fromkeys(layers))][:20],

@@ -33,7 +33,9 @@ def _facts(job: Job, programs: list[Program]) -> dict[str, str]:
     mask, offset = mask_of(first), job.clock_offsets.get(first.host, 0)
     facts = {
         "Driver": driver
-        and f"{driver.version}{f', CUDA up to {driver.cuda // 1000}.{driver.cuda % 1000 // 10}' if driver.cuda else ''}",
+        and (
+            f"{driver.version}{f', CUDA up to {driver.cuda // 1000}.{driver.cuda % 1000 // 10}' if driver.cuda else ''}"
+        ),
         "torch": torch and f"{torch.version}, {f'built for CUDA {torch.cuda}' if torch.cuda else 'built without CUDA'}",
         "CPU cores": f"{process.cores}{f', with a cgroup quota of {process.quota:g}' if process.quota else ''}",
         **process.versions,
@@ -116,7 +118,8 @@ def notes(evidence: Evidence) -> list[str]:
         said.append(f"There is no recording of {words.numbered('rank', job.missing_ranks)} of {job.world}.")
     if job.restarted:
         said.append(
-            f"{words.sentence(words.numbered('rank', (p.rank or 0 for p in job.restarted)))} restarted; this covers the last attempt."
+            f"{words.sentence(words.numbered('rank', (p.rank or 0 for p in job.restarted)))} restarted; this covers "
+            "the last attempt."
         )
     return said
 

@@ -83,4 +83,4 @@ def host_time(samples: Samples) -> HostTime | None:
         label = f"{program.location_of(frame)} {words.code(program.line_of(frame), 70)}"
         lines.append(HostLine(label, seconds / total, activity.label))
     activities = {label: seconds / total for label, seconds in sorted(totals.items(), key=lambda pair: -pair[1])}
-    return graph and HostTime(activities=activities, lines=lines, flame=graph)
+    return HostTime(activities=activities, lines=lines, flame=graph) if graph else None

@@ -59,7 +59,7 @@ def describe_gpu(evidence: Evidence, board: Board, findings: list[Finding]) -> G
         gpu.ledger = whole_run(shares, phases_of(evidence, board))
         gpu.busy_share, gpu.idle_by_cause = shares[model.BUSY], {k: v for k, v in shares.items() if k != model.BUSY}
     if gpu.busy_share is None:
-        gpu.status = "used" if board.workers else "no work"
+        gpu.status = "got work" if board.workers else "no work"
     else:
         gpu.status = (
             f"busy {words.percent(gpu.busy_share)}"
@@ -103,7 +103,10 @@ def _why_hidden(evidence: Evidence, board: Board) -> str:
     masks = {
         mask_of(program) for program in evidence.job.programs or evidence.job.launchers if program.host == board.host
     }
-    return f"Hidden from this run{f' by `CUDA_VISIBLE_DEVICES={next(iter(masks))}`' * (len(masks) == 1 and masks != {None})}."
+    return (
+        "Hidden from this "
+        f"run{f' by `CUDA_VISIBLE_DEVICES={next(iter(masks))}`' * (len(masks) == 1 and masks != {None})}."
+    )
 
 
 def _without_finding(evidence: Evidence, board: Board, gpu: Gpu) -> str:

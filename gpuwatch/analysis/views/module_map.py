@@ -70,9 +70,7 @@ def _graft(top: _Branch, program: Program, columns: dict[int, str | None]) -> No
     for wrapper in program.wrappers.values():
         if wrapper.module in branches:
             unused = "never called" if wrapper.device_ids or wrapper.ranks else "no GPU to use"
-            branches[wrapper.module].wrapper = (
-                f"called {words.count(wrapper.calls, 'time')}" if wrapper.calls else unused
-            )
+            branches[wrapper.module].wrapper = f"called {words.times(wrapper.calls)}" if wrapper.calls else unused
     locations: dict[int, Location | None] = {}
     for call in program.calls:
         site, column = call.site, columns.get(call.site.device)

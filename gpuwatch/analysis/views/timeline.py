@@ -79,7 +79,9 @@ def _reduce(pick: np.ufunc, times: np.ndarray, values: np.ndarray, edges: np.nda
 
 
 def _values(values: np.ndarray) -> list[float | None]:
-    return [None if np.isnan(value) else value for value in np.round(values, 1).tolist()]
+    return [
+        None if np.isnan(value) else value for value in np.round(values, 1 if np.nanmax(values) > 10 else 4).tolist()
+    ]
 
 
 def _stalls(account: Account, idle: dict[str, np.ndarray]) -> list[tuple[float, float, str]]:

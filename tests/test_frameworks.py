@@ -1,0 +1,188 @@
+"""Real frameworks with tiny models: a healthy script draws no alarm, and a planted fault is found in their terms."""
+
+import pytest
+
+from support.lab import free_port
+from support.machine import Machine
+
+ROWS = """
+from support.machine import kernel
+TIMED = "--timed" in sys.argv
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 240 if TIMED else 64
+    def __getitem__(self, index):
+        time.sleep(0.02 * TIMED)
+        return {"input_ids": torch.arange(8) + index % 20, "labels": index % 2}
+"""
+BERT = """
+from transformers import BertConfig, BertForSequenceClassification
+config = BertConfig(vocab_size=32, hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
+model = BertForSequenceClassification(config)
+"""
+TRAINER = (
+    ROWS
+    + BERT
+    + """
+from transformers import Trainer, TrainingArguments
+class Custom(Trainer):
+    def compute_loss(self, model, inputs, **options):
+        kernel(0.05 * TIMED)
+        return (model.module if "--unwrap" in sys.argv else model)(**inputs).loss
+settings = TrainingArguments("checkpoints", per_device_train_batch_size=4, num_train_epochs=1, disable_tqdm=True)
+Custom(model, settings, train_dataset=Rows()).train()
+"""
+)
+
+
+@pytest.mark.parametrize(("ranks", "fault"), [(0, "wrapper-bypassed"), (2, "gradients-not-synced")])
+def test_trainer_with_its_own_data_parallel_and_under_torchrun(lab, ranks, fault):
+    run = lab.run(TRAINER, ranks=ranks)
+    assert run.is_healthy()
+    assert [gpu.state for gpu in run.diagnosis.devices] == ["working"] * 2
+    lab.run(TRAINER, "--unwrap", ranks=ranks).only(fault, "model.module")
+
+
+def test_trainer_starved_of_input(lab):
+    options = {"gpus": 1, "machine": Machine(cores=8)}
+    finding = lab.run(TRAINER, "--timed", **options).only("input-starved", ".train()", ["dataloader_num_workers="])
+    assert lab.run(lab.apply(finding.diff), "--timed", **options).is_healthy()
+
+
+ACCELERATE = (
+    ROWS
+    + BERT
+    + """
+from accelerate import Accelerator
+accelerator = Accelerator()
+loader = DataLoader(Rows(), 4)
+model, optimizer = accelerator.prepare(model, sgd(model))
+if "--forget" not in sys.argv:
+    loader = accelerator.prepare(loader)
+for batch in loader:
+    accelerator.backward(model(**{name: value.to(accelerator.device) for name, value in batch.items()}).loss)
+    optimizer.step()
+    optimizer.zero_grad()
+accelerator.end_training()
+"""
+)
+
+
+def test_accelerate(lab):
+    assert lab.run(ACCELERATE, ranks=2).is_healthy()
+    lab.run(ACCELERATE, "--forget", ranks=2).only("ranks-same-data", "DataLoader(Rows", ["accelerator.prepare"])
+    lab.run(ACCELERATE).only("single-rank", "Accelerator()", ["accelerate launch"])
+
+
+def test_accelerate_launch(lab):
+    launch = [
+        "launch",
+        "--multi_gpu",
+        "--num_processes=2",
+        "--main_process_ip=127.0.0.1",
+        f"--main_process_port={free_port()}",
+    ]
+    source = lab.write(ACCELERATE.replace(BERT, TINY).replace("from support.machine import kernel", ""))
+    done = lab.gpuwatch("run", "--virtual-gpus", 2, "--out", "out", "--", "accelerate", *launch, source)
+    report = lab.findings()
+    assert (done.returncode, report["findings"]) == (0, [])
+    assert [gpu["ranks"] for gpu in report["devices"]] == [[0], [1]]
+
+
+TINY = """
+import types
+class Tiny(nn.Embedding):
+    def forward(self, input_ids, labels):
+        return types.SimpleNamespace(loss=super().forward(input_ids).mean())
+model = Tiny(32, 8)
+"""
+
+
+def test_a_device_map(lab):
+    source = """
+from accelerate import dispatch_model
+places = {"bert.embeddings": 0, "bert.encoder": 1, "bert.pooler": 1, "dropout": 1, "classifier": 1}
+model = dispatch_model(model, device_map=dict.fromkeys(places, 0) if FIXED else places).eval()
+with torch.no_grad():
+    for _ in range(5):
+        model(torch.randint(32, (4, 8)).cuda())
+"""
+    lab.run(BERT + source).only("devices-take-turns", "model(torch", ["`bert.embeddings` on GPU 0", "device_map"])
+    assert lab.run(BERT + source, "--fixed", gpus=1).is_healthy()
+
+
+LIGHTNING = (
+    ROWS
+    + """
+import lightning
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.body = nn.Embedding(32, 8), mlp()
+    def training_step(self, batch, index):
+        kernel(0.05 * TIMED)
+        return self.body(self.embed(batch["input_ids"])).mean()
+    def configure_optimizers(self):
+        return sgd(self)
+trainer = lightning.Trainer(devices=1, max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer.fit(Net(), DataLoader(Rows(), 4))
+"""
+)
+
+
+def test_lightning_on_one_of_two_gpus_and_then_relaunching_itself(lab):
+    source = LIGHTNING.replace("from support.machine import kernel", "kernel = float")
+    finding = lab.run(source).only("not-parallelized", "lightning.Trainer(", ["devices=2"])
+    done = lab.gpuwatch("run", "--virtual-gpus", 2, "--out", "out", lab.apply(finding.diff))
+    report = lab.findings()
+    assert (done.returncode, report["findings"]) == (0, [])
+    assert [gpu["ranks"] for gpu in report["devices"]] == [[0], [1]]
+
+
+def test_lightning_starved_of_input(lab):
+    options = {"gpus": 1, "machine": Machine(cores=8)}
+    finding = lab.run(LIGHTNING, "--timed", **options).only("input-starved", "trainer.fit(", ["`num_workers="])
+    assert lab.run(lab.apply(finding.diff), "--timed", **options).is_healthy()
+
+
+def test_fsdp2(lab):
+    source = """
+    import torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    torch.manual_seed(0)
+    net, rows = nn.Sequential(mlp(), mlp()).cuda(), torch.rand(96, 8)
+    for part in (*net, net):
+        fully_shard(part)
+    optimizer = sgd(net)
+    for batch in DataLoader(rows, 8, sampler=torch.utils.data.DistributedSampler(rows) if FIXED else None):
+        learn(optimizer, net(batch.cuda()))
+    dist.destroy_process_group()
+    """
+    lab.broken_and_fixed(source, "ranks-same-data", "DataLoader(", ranks=2)
+
+
+def test_torch_compile_in_a_dry_run(lab):
+    source = """
+    net = torch.compile(nn.DataParallel(mlp()).cuda() if FIXED else mlp().cuda()); optimizer = sgd(net)
+    for _ in range(10):
+        learn(optimizer, net(torch.rand(8, 8).cuda()))
+    """
+    lab.broken_and_fixed(source, "not-parallelized", "net(torch")
+
+
+def test_torch_compile_for_real_on_cpu_ranks(lab):
+    source = """
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    net = nn.parallel.DistributedDataParallel(mlp()); optimizer = sgd(net)
+    compiled = torch.compile(net if FIXED else net.module, backend="aot_eager")
+    for _ in range(10):
+        learn(optimizer, compiled(torch.rand(8, 8)))
+    time.sleep(0.1)  # gloo can deadlock if it is freed right after a collective
+    dist.destroy_process_group()
+    """
+    lab.broken_and_fixed(
+        source, "gradients-not-synced", "compiled(", ["DDP"], gpus=0, ranks=2, machine=Machine(nvml=False)
+    )

@@ -1,0 +1,203 @@
+"""Faults in where the model sits and in what CUDA sees, each beside a healthy look-alike."""
+
+import pytest
+
+from support.machine import Card, Machine
+
+TRAIN = """
+{}
+net = mlp().to({}); optimizer = sgd(net)
+for _ in range(10):
+    learn(optimizer, net(torch.rand(8, 8).to(net[0].weight.device)))
+"""
+
+
+def infos(run):
+    return [finding.id for finding in run.diagnosis.findings if finding.severity == "info"]
+
+
+def test_one_of_four_gpus(lab):
+    run = lab.run(TRAIN.format("", "'cuda'"), gpus=4)
+    assert run.only("not-parallelized", "net(torch", ["--nproc-per-node 4"]).devices == ["cuda:1", "cuda:2", "cuda:3"]
+
+
+@pytest.mark.parametrize(("setup", "device"), [("", "'cuda:0'"), ("", "1"), ("torch.cuda.set_device(0)", "'cuda'")])
+def test_a_chosen_index_is_only_information(lab, setup, device):
+    run = lab.run(TRAIN.format(setup, device))
+    assert run.is_healthy()
+    assert infos(run) == ["not-parallelized"]
+
+
+def test_hidden_cards_are_shown_and_never_blamed(lab):
+    run = lab.run(TRAIN.format("", "'cuda'"), gpus=3, env={"CUDA_VISIBLE_DEVICES": "2"}, machine=Machine())
+    assert run.diagnosis.findings == []
+    assert [(gpu.label, gpu.card_index, gpu.state) for gpu in run.diagnosis.devices] == [
+        ("cuda:0", 2, "working"),
+        ("card:0", 0, "hidden"),
+        ("card:1", 1, "hidden"),
+    ]
+
+
+def test_readings_follow_the_uuid_under_any_order(lab):
+    machine = Machine([Card(0, memory=100, percent=0), Card(1, memory=200, percent=0), Card(2, memory=300, percent=0)])
+    run = lab.run(
+        TRAIN.format("time.sleep(0.5)", "'cuda'"), gpus=3, env={"CUDA_VISIBLE_DEVICES": "2,0"}, machine=machine
+    )
+    assert [(gpu.label, gpu.memory_peak >> 20) for gpu in run.diagnosis.devices] == [
+        ("cuda:0", 300),
+        ("cuda:1", 100),
+        ("card:1", 200),
+    ]
+    finding = run.only("not-parallelized")
+    assert "GPU 1 held 100 MiB and read 0% for the whole run, and none of the 40 module calls" in finding.evidence[0]
+    idle = run.diagnosis.devices[1]
+    assert (idle.busy_share, idle.idle_by_cause) == (0, {"not-parallelized": 1})
+
+
+def test_cuda_and_nvidia_smi_disagree(lab):
+    machine = Machine([Card(1, "Slow card"), Card(0, "Fast card")])
+    run = lab.run(TRAIN.format("", "'cuda:0'"), machine=machine)
+    run.only("device-order", says=["`cuda:0` is nvidia-smi's GPU 1", "Fast card", "PCI_BUS_ID"])
+
+
+def test_gpus_that_others_hold_are_not_free(lab):
+    machine = Machine([Card(0), Card(1, percent=97, tenants=[(4_000_000, 30_000)])])
+    run = lab.run(TRAIN.format("time.sleep(0.5)", "'cuda'"), machine=machine)
+    assert run.is_healthy()
+    assert sorted(infos(run)) == ["not-parallelized", "other-process"]
+    assert run.diagnosis.devices[1].idle_by_cause == {"other-process": 1}
+
+
+def test_our_own_context_under_a_hosts_pid_is_no_stranger(lab):
+    run = lab.run(TRAIN.format("", "'cuda'"), gpus=1, machine=Machine([Card(0, tenants=[(4_000_000, 530)])]))
+    assert run.diagnosis.findings == []
+
+
+def test_an_idle_gpu_that_no_rule_explains_is_said_to_be_unexplained(lab):
+    source = """
+    nets = [mlp().to(index) for index in range(2)]; optimizer = sgd(*nets)
+    for _ in range(10):
+        for index, net in enumerate(nets):
+            learn(optimizer, net(torch.rand(8, 8).to(index)))
+    """
+    diagnosis = lab.run(source, gpus=3).diagnosis
+    assert diagnosis.findings == []
+    assert diagnosis.headline == "GPU 2 got no work, and no rule explains why."
+    assert "None of the 80 module calls" in diagnosis.devices[2].sentence
+
+
+def test_separate_models_take_turns(lab):
+    source = """
+    encoder, decoder = mlp().to(0), mlp().to(1); optimizer = sgd(encoder, decoder)
+    for _ in range(10):
+        x = torch.rand(8, 8)
+        first = encoder(x.to(0))
+        second = decoder((x if FIXED else first).to(1))
+        learn(optimizer, second + first.to(1))
+    """
+    lab.broken_and_fixed(source, "devices-take-turns", "decoder(", ["50%"])
+
+
+def test_micro_batches_are_a_pipeline(lab):
+    source = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stages = nn.ModuleList(mlp().to(index) for index in range(3))
+        def through(self, x):
+            for index, stage in enumerate(self.stages):
+                x = stage(x.to(index))
+            return x
+        def forward(self, x):
+            return torch.cat([self.through(part) for part in x.chunk(4 if FIXED else 1)])
+    net = Net(); optimizer = sgd(net)
+    for _ in range(10):
+        learn(optimizer, net(torch.rand(8, 8).cuda()))
+    """
+    lab.broken_and_fixed(source, "devices-take-turns", "net(torch", ["`stages.2` on GPU 2", "33%"], gpus=3)
+
+
+def test_a_model_that_needs_several_cards_is_not_told_to_use_ddp(lab):
+    source = """
+    front, back = mlp().to(0), mlp().to(1); optimizer = sgd(front, back)
+    ballast = [torch.empty(11 << 20, device=index) for index in range(2)]
+    for _ in range(10):
+        learn(optimizer, back(front(torch.rand(8, 8).to(0)).to(1)))
+    """
+    (finding,) = lab.run(source, machine=Machine([Card(0, total=64), Card(1, total=64)])).diagnosis.findings
+    assert (finding.id, finding.severity) == ("devices-take-turns", "info")
+    assert "50% is the ceiling" in finding.fix
+    assert "DistributedDataParallel" not in finding.fix
+
+
+def test_a_feature_extractor_left_on_the_cpu(lab):
+    source = """
+    extractor, head = mlp(64).to("cuda" if FIXED else "cpu"), nn.Linear(64, 2).cuda(); optimizer = sgd(head)
+    for _ in range(10):
+        with torch.no_grad():
+            features = extractor(torch.rand(8, 64, device=extractor[0].weight.device))
+        learn(optimizer, head(features.cuda()))
+    """
+    lab.broken_and_fixed(source, "model-on-cpu", "extractor(", gpus=1)
+
+
+def test_transforms_and_small_helpers_belong_on_the_cpu(lab):
+    source = """
+    net, gate, pool = mlp(64).cuda(), nn.Linear(2, 2), nn.AvgPool1d(64); optimizer = sgd(net)
+    for _ in range(10):
+        gate(torch.rand(1, 2))
+        learn(optimizer, net(pool(torch.rand(8, 4096)).cuda()))
+    """
+    assert lab.run(source, gpus=1).is_healthy()
+
+
+def test_a_wrapper_around_a_model_on_the_cpu(lab):
+    run = lab.run("nn.DataParallel(mlp())(torch.rand(8, 8).cuda())")
+    assert run.only("model-on-cpu", "nn.DataParallel").explains_crash
+
+
+AUTOMATIC = "'cuda' if torch.cuda.is_available() else 'cpu'"
+
+
+@pytest.mark.parametrize("mask", ["", "-1", "7"])
+def test_a_mask_that_selects_nothing(lab, mask):
+    run = lab.run(TRAIN.format("", AUTOMATIC), env={"CUDA_VISIBLE_DEVICES": mask})
+    run.only("cuda-unavailable", says=[f'CUDA_VISIBLE_DEVICES="{mask}"'])
+
+
+@pytest.mark.parametrize(
+    ("built_for", "says"), [(None, "CPU-only build"), ("13.0", "driver is too old")], ids=["cpu-build", "old-driver"]
+)
+def test_cards_that_torch_cannot_use(lab, built_for, says):
+    machine = Machine([Card(0)], driver_cuda=12040, torch_cuda=built_for)
+    run = lab.run(TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=0, machine=machine)
+    assert run.only("cuda-unavailable", says=[says]).severity == "critical"
+
+
+def test_no_gpu_is_only_information(lab):
+    run = lab.run(TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=0, machine=Machine(nvml=False))
+    assert run.is_healthy()
+    assert "no NVIDIA driver" in run.diagnosis.headline
+    assert run.diagnosis.devices == []
+
+
+SET_MASK = 'os.environ["CUDA_VISIBLE_DEVICES"] = "1"'
+
+
+def test_the_mask_is_set_too_late(lab):
+    run = lab.run(TRAIN.format(f"use_cuda = torch.cuda.is_available()\n{SET_MASK}", "'cuda'"))
+    finding = run.only("mask-too-late", SET_MASK, ["use_cuda = torch.cuda.is_available()"])
+    assert f"train.py:{finding.location.line - 1}" in finding.evidence[0]
+
+
+@pytest.mark.parametrize(
+    ("setup", "gpus"),
+    [
+        (f"torch.cuda.device_count()\n{SET_MASK}", 2),
+        (f"torch.cuda.is_available()\n{SET_MASK}\nimport subprocess; subprocess.run(['true'])", 1),
+        ('torch.cuda.is_available()\nos.environ["CUDA_VISIBLE_DEVICES"] = "0"', 1),
+    ],
+    ids=["in-time", "for-a-child", "same-cards"],
+)
+def test_a_mask_that_does_no_harm(lab, setup, gpus):
+    assert lab.run(TRAIN.format(setup, "'cuda'"), gpus=gpus).is_healthy()

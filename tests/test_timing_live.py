@@ -1,0 +1,282 @@
+"""Real scripts with real loaders, saves, collections and sleeps. Only the GPU's queue and NVML are stand-ins."""
+
+import textwrap
+
+import pytest
+
+from support.machine import Card, Machine
+
+START = """
+from support.machine import drain, kernel
+net = mlp().cuda(); optimizer = sgd(net)
+def step(seconds=0.02):
+    output = net(torch.rand(8, 8).cuda())
+    kernel(seconds)
+    learn(optimizer, output)
+class Slow(torch.utils.data.Dataset):
+    def __init__(self, length, seconds, spin=False):
+        self.length, self.seconds, self.spin = length, seconds, spin
+    def __len__(self):
+        return self.length
+    def __getitem__(self, index):
+        end = time.time() + self.seconds
+        while self.spin and time.time() < end:
+            pass
+        time.sleep(max(end - time.time(), 0))  # the hot line
+        return index
+"""
+
+
+@pytest.fixture
+def timed(lab):
+    def run(source, *args, machine=None, gpus=1, **options):
+        return lab.run(START + textwrap.dedent(source), *args, gpus=gpus, machine=machine or Machine(), **options)
+
+    return run
+
+
+def test_no_workers_and_the_diff_that_adds_them(lab, timed):
+    run = timed("for batch in DataLoader(Slow(45, 0.05)):\n    step()", machine=Machine(cores=8))
+    finding = run.only("input-starved", "for batch in", ["no workers", "the hot line", "8 cores"])
+    assert finding.share == pytest.approx(0.6, abs=0.15)
+    script = lab.apply(finding.diff)
+    script.write_text(script.read_text().replace("Slow(45", "Slow(100"))
+    assert lab.run(script, gpus=1, machine=Machine(cores=8)).is_healthy()
+
+
+@pytest.mark.parametrize(("spin", "says"), [(True, "all busy"), (False, "storage or the network")])
+def test_busy_workers_are_told_from_waiting_ones(timed, spin, says):
+    source = f"for batch in DataLoader(Slow(70, 0.06, spin={spin}), num_workers=1):\n    step()"
+    timed(source, machine=Machine(cores=8)).only("input-starved", "for batch in", [says, "num_workers="])
+
+
+def test_more_workers_than_the_quota_has_cores(timed):
+    source = "for batch in DataLoader(Slow(70, 0.12, spin=True), num_workers=2):\n    step()"
+    timed(source, machine=Machine(cores=8, quota=0.5)).only("cpu-limited", "for batch in", ["cgroup quota"])
+
+
+def test_a_slow_first_batch_and_hidden_waits_are_healthy(timed):
+    source = """
+    loader = DataLoader(Slow(60, 0.01), num_workers=1, worker_init_fn=lambda _: time.sleep(1))
+    for batch in loader:
+        step(0.04)
+        time.sleep(0.015)
+    torch.save(net.state_dict(), "last.pt")
+    time.sleep(0.5)
+    """
+    run = timed(source)
+    assert run.is_healthy()
+    gpu = run.diagnosis.devices[0]
+    assert gpu.busy_share > 0.9
+    assert min(gpu.ledger["start-up"], 2 * gpu.ledger["wind-down"]) > 0.15
+
+
+def test_respawned_workers_and_the_diff_that_keeps_them(lab, timed):
+    source = """
+    loader = DataLoader(Slow(12, 0), num_workers=1, worker_init_fn=lambda _: time.sleep(0.3))
+    for epoch in range(5):
+        for batch in loader:
+            step(0.04)
+    """
+    finding = timed(source).only("worker-respawn", "for batch in", ["4 times"])
+    assert lab.run(lab.apply(finding.diff), gpus=1, machine=Machine()).is_healthy()
+
+
+def test_host_work_in_another_thread_than_the_main_one(timed):
+    source = """
+    import threading
+    def log():
+        time.sleep(0.05)
+    def train():
+        for _ in range(35):
+            step()
+            log()
+    thread = threading.Thread(target=train); thread.start(); thread.join()
+    """
+    timed(source).only("host-work", "time.sleep(0.05)", ["`log()`"])
+
+
+def test_a_long_call_that_holds_the_gil_is_blamed_and_not_the_next_line(timed):
+    source = """
+    big = 7 ** 150_000
+    for _ in range(30):
+        drain() if _ else None
+        product = big * big * big * big
+        step()
+    """
+    timed(source).only("host-work", "product =")
+
+
+def test_many_reads(timed):
+    source = """
+    import functools
+    class Scalar:
+        item = functools.partial(time.sleep, 0.001)  # in C and without the GIL, as a real read is
+    for _ in range(35):
+        step()
+        total = [Scalar.item() for _ in range(50)]
+    """
+    timed(source).only("host-sync", "Scalar.item()")
+
+
+def test_saves_in_the_loop(timed):
+    source = """
+    import io
+    state = [torch.rand(4) for _ in range(1500)]
+    end = time.time() + 2.5
+    while time.time() < end:
+        step(0.01)
+        torch.save(state, io.BytesIO())
+    """
+    timed(source).only("checkpoint-stall", "torch.save")
+
+
+def test_collections(timed):
+    source = """
+    import gc
+    for _ in range(25):
+        step(0.05)
+        drain()
+        gc.collect()
+    """
+    timed(source).only("gc-pause", "gc.collect()", ["Remove"])
+
+
+TINY = """
+net = nn.Sequential(*(mlp() for _ in range(10))).cuda(); optimizer = sgd(net)
+end = time.time() + 2.5
+while time.time() < end:
+    learn(optimizer, net(torch.rand(8, 8).cuda()))
+"""
+
+
+def test_tiny_kernels_name_their_modules(timed):
+    run = timed(TINY)
+    assert run.only("launch-bound", "net(torch", ["`Linear`", "(8, 8)"]).speedup_is_ceiling
+    assert "(Linear)" in run.diagnosis.groups[0].idle_modules[0].label
+
+
+def test_anomaly_detection(timed):
+    timed("torch.autograd.set_detect_anomaly(True)" + TINY).only("debug-mode", "set_detect_anomaly")
+
+
+def test_blocking_launches(timed):
+    timed(TINY, env={"CUDA_LAUNCH_BLOCKING": "1"}).only("debug-mode", says=["CUDA_LAUNCH_BLOCKING"])
+
+
+COMPILED = """
+import gpuwatch
+from support.machine import kernel
+def backend(graph, inputs):
+    time.sleep(0.25)
+    return graph.forward
+scaled = torch.compile(lambda x, name: x * len(name), backend=backend)
+for number in range(70):
+    scaled(torch.ones(2), "x" * ({}))
+    kernel(0.03)
+    gpuwatch.step()
+"""
+COMPILES = {"gpus": 0, "machine": Machine([Card(0)], bare_queue=True)}
+
+
+def test_recompiles_give_dynamos_reason(lab):
+    lab.run(COMPILED.format("number // 10"), **COMPILES).only("recompiling", "scaled(", ["name ==", "6 times"])
+
+
+def test_the_first_compile_and_one_more_are_start_up(lab):
+    run = lab.run(COMPILED.format("number > 20"), **COMPILES)
+    assert run.is_healthy()
+    assert run.diagnosis.devices[0].busy_share > 0.9
+
+
+def test_a_fault_that_sets_in_late(timed):
+    source = """
+    for number in range(260):
+        step()
+        if number > 215:
+            time.sleep(0.08)
+    """
+    finding = timed(source).only("host-work", "time.sleep(0.08)", ["the time from"])
+    assert finding.share > 0.6
+
+
+EVALUATION = """
+for epoch in range(3):
+    for _ in range(30):
+        step()
+    with torch.no_grad():
+        for batch in DataLoader(Slow(12, 0 if FIXED else 0.05)):
+            net(torch.rand(8, 8).cuda())
+            kernel(0.02)
+"""
+
+
+def test_a_fault_in_evaluation_alone(timed):
+    run = timed(EVALUATION)
+    run.only("input-starved", "for batch in", ["evaluation time"])
+    gpu = run.diagnosis.devices[0]
+    assert gpu.busy_share > 0.8
+    assert gpu.ledger["evaluation"] > 0.25
+    assert timed(EVALUATION, "--fixed").is_healthy()
+
+
+@pytest.mark.parametrize(
+    ("body", "unit", "seconds", "forwards"),
+    [
+        ("for _ in range(3):\n    net(x).sum().backward(); kernel(0.02)\noptimizer.step()", "optimizer step", 0.06, 3),
+        ("step(); second.step()", "optimizer step", 0.02, 1),
+        ("with torch.no_grad():\n    net(x); kernel(0.03)", "forward pass", 0.03, 1),
+        ("kernel(0.03); gpuwatch.step()", "marked step", 0.03, None),
+    ],
+    ids=["accumulation", "two-optimizers", "inference", "marked"],
+)
+def test_steps_are_found(timed, body, unit, seconds, forwards):
+    source = "import gpuwatch\nx, second = torch.rand(8, 8).cuda(), sgd(net)\nend = time.time() + 2\n"
+    run = timed(source + "while time.time() < end:\n" + textwrap.indent(body, "    "))
+    pace = run.diagnosis.pace
+    assert run.is_healthy()
+    assert (pace.unit, pace.forwards_per_step) == (unit, forwards)
+    assert pace.step_seconds == pytest.approx(seconds, rel=0.2)
+
+
+def test_too_short_to_judge(timed):
+    diagnosis = timed("for _ in range(6):\n    step()\n    time.sleep(0.05)").diagnosis
+    assert (diagnosis.findings, diagnosis.devices[0].busy_share) == ([], None)
+    assert "too short to judge timing" in diagnosis.notes[0]
+
+
+def test_more_gpus_would_only_starve_too(timed):
+    run = timed("for batch in DataLoader(Slow(35, 0.05)):\n    step()", gpus=2)
+    assert run.faults == ["input-starved", "not-parallelized"]
+
+
+def test_a_dry_run_shows_host_time_and_claims_nothing_of_a_gpu(lab):
+    run = lab.run(START + "for batch in DataLoader(Slow(35, 0.05)):\n    step(0)", gpus=1)
+    diagnosis = run.diagnosis
+    assert run.is_healthy()
+    assert diagnosis.host_time.activities["data loading"] > 0.7
+    assert "the hot line" in diagnosis.host_time.lines[0].label
+    gpu = diagnosis.devices[0]
+    assert (gpu.busy_share, gpu.idle_by_cause, gpu.ledger, diagnosis.groups[0].track.utilization) == (None,) * 4
+
+
+FULL = "for _ in range(50):\n    step(0.04)"
+
+
+@pytest.mark.parametrize(
+    ("card", "found"),
+    [
+        (Card(0, clock=1200, reasons=0x20), ["throttled"]),
+        (Card(0, clock=1500, reasons=0x4), []),
+        (Card(0, sm_activity=10), ["underfilled"]),
+        (Card(0, sm_activity=77), []),
+    ],
+    ids=["thermal", "power-cap", "one-thread", "large-matmul"],
+)
+def test_what_only_nvml_shows(timed, card, found):
+    assert timed(FULL, machine=Machine([card])).faults == found
+
+
+def test_a_neighbour_that_was_there_first(lab):
+    machine = Machine([Card(0, percent=100, tenants=[(4_000_000, 530), (4_000_001, 9000)])])
+    lab.run("time.sleep(1)" + START + FULL, gpus=1, machine=machine).only("other-process", says=["is using GPU 0"])
