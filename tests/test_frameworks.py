@@ -124,7 +124,7 @@ class Net(lightning.LightningModule):
         return self.body(self.embed(batch["input_ids"])).mean()
     def configure_optimizers(self):
         return sgd(self)
-trainer = lightning.Trainer(devices=1, max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer = lightning.Trainer(devices=1, max_epochs=1, logger=False, enable_checkpointing=False)
 trainer.fit(Net(), DataLoader(Rows(), 4))
 """
 )

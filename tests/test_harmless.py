@@ -197,7 +197,7 @@ def test_nothing_is_kept_alive(same):
             output = net(x)
             learn(optimizer, output)
             time.sleep(0.03)
-        return [weakref.ref(thing) for thing in (net, net.module[0], net.module[0].weight, x, output, optimizer, loader)]
+        return list(map(weakref.ref, (net, *net.module, *net.parameters(), x, output, optimizer, loader)))
     train()  # the first optimizer imports Dynamo, which leaves cycles of its own
     references = train()
     time.sleep(0.05)

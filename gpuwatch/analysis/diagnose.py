@@ -65,6 +65,9 @@ def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = 
         not_measured=circumstances.not_measured(evidence),
     )
     diagnosis.headline = _headline(diagnosis, devices)
+    for board, gpu in devices.items():
+        if gpu.finding and gpu.sentence in diagnosis.headline:
+            gpu.sentence = gpus.what_it_did(evidence, board)
     return diagnosis
 
 

@@ -128,7 +128,7 @@ def _leads(host: list[Program], reference: Program) -> tuple[np.ndarray, np.ndar
 
     ours, theirs = steps(host[0]), steps(reference)
     if ours and theirs:
-        _, here, there = np.intersect1d(ours.counts, theirs.counts, return_indices=True)
+        _, here, there = np.intersect1d(ours.counts, theirs.counts, assume_unique=True, return_indices=True)
         if len(here):
             return ours.times[here], ours.times[here] - theirs.times[there]
     if host[0].joined and reference.joined:

@@ -60,6 +60,7 @@ class Program:
         self.origin = 0.0  # this process's clock at the start of the job
         self.joined, self.raised = log.last(Rank), log.last(Raised)
         self.modules, self.wrappers = log.by_id(Module), log.by_id(Wrapper)
+        self.events = _split_marks(log)
         self._stacks: dict[int, tuple[Frame, ...]] = {NONE: ()}
 
     def set_origin(self, origin: float) -> None:
@@ -71,7 +72,8 @@ class Program:
         for table in self.log.tables.values():
             if "time" in table:
                 table["time"] -= excess(table["time"])
-        vars(self).pop("events", None)
+        for events in self.events:
+            events.times[:] -= excess(events.times)
 
     def at(self, recorded: float) -> float:
         return recorded - self.origin
@@ -201,10 +203,11 @@ class Program:
     @cached_property
     def calls(self) -> list[Call]:
         table = self.log.tables["calls"]
-        numbers, rows = np.unique(table["site"], return_inverse=True)
-        counts, works = (np.bincount(rows, table[column]).tolist() for column in ("count", "work"))
-        totals = zip(numbers.tolist(), counts, works, strict=True)
-        return [Call(self.sites[site], int(count), work) for site, count, work in totals if site in self.sites]
+        counts, works = (np.bincount(table["site"], table[column]).tolist() for column in ("count", "work"))
+        totals = enumerate(zip(counts, works, strict=True))
+        return [
+            Call(self.sites[site], int(count), work) for site, (count, work) in totals if count and site in self.sites
+        ]
 
     @cached_property
     def work_by_device(self) -> dict[int, float]:
@@ -219,18 +222,6 @@ class Program:
 
     # Progress
 
-    @cached_property
-    def events(self) -> list[Events]:
-        marks = self.log.tables["marks"]
-        order = np.argsort(marks["series"], kind="stable")
-        numbers, starts = np.unique(marks["series"][order], return_index=True)
-        series = self.log.by_id(Series)
-        return [
-            Events(series[number], marks["time"][rows], marks["count"][rows].astype(np.int64))
-            for number, rows in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False)
-            if number in series
-        ]
-
     def events_of(self, *kinds: str) -> list[Events]:
         return [events for events in self.events if events.series.kind in kinds]
 
@@ -238,3 +229,10 @@ class Program:
     def trains(self) -> bool:
         """Launchers and helpers import torch too."""
         return bool(self.joined or self.log.all(Site) or self.log.all(Series))
+
+
+def _split_marks(log: Log) -> list[Events]:
+    marks, series = log.tables.pop("marks"), log.by_id(Series)  # a day of marks is too much to hold twice
+    numbers = [number for number in np.flatnonzero(np.bincount(marks["series"])).tolist() if number in series]
+    rows = {number: np.flatnonzero(marks["series"] == number) for number in numbers}
+    return [Events(series[n], marks["time"][each], marks["count"][each].astype(np.int32)) for n, each in rows.items()]

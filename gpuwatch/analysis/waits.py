@@ -12,15 +12,28 @@ from gpuwatch.analysis.program import Events, Program
 from gpuwatch.analysis.samples import Samples
 
 _JITTER_SECONDS, _JITTER_SHARE = 0.005, 0.1
+_BLOCK_SECONDS = 5.0
+
+
+@dataclass(frozen=True, eq=False)
+class Lateness:
+    """The meetings to which one rank came last, each with the time since the meeting before."""
+
+    starts: np.ndarray
+    ends: np.ndarray
+    delays: np.ndarray  # how long it kept the first rank waiting
+
+    @property
+    def seconds(self) -> float:
+        return float(self.delays.sum())
 
 
 @dataclass(eq=False)
 class Waits:
-    """Seconds, for each of a rank's probes."""
+    """One delay shows in every kind of collective that follows it, so these hold the most, and not the sum."""
 
-    waiting: dict[Program, np.ndarray] = field(default_factory=dict)
-    holding_up: dict[Program, np.ndarray] = field(default_factory=dict)  # it came last, and another was waiting
-    delays: dict[Program, list[float]] = field(default_factory=lambda: defaultdict(list))  # one for each such meeting
+    waiting: dict[Program, np.ndarray] = field(default_factory=dict)  # seconds, for each of a rank's probes
+    late: dict[Program, Lateness] = field(default_factory=dict)
 
 
 def find_waits(samples: dict[Program, Samples], idle: dict[Program, np.ndarray]) -> Waits:
@@ -43,15 +56,17 @@ def _add_meetings(
     waits: Waits, arrivals: dict[Program, Events], samples: dict[Program, Samples], idle: dict[Program, np.ndarray]
 ) -> None:
     programs = list(arrivals)
-    numbers = np.unique(np.concatenate([events.counts for events in arrivals.values()]))
-    numbers = numbers[numbers <= min(events.total for events in arrivals.values())]
+    recorded = np.zeros(min(events.total for events in arrivals.values()) + 1, bool)
+    for events in arrivals.values():
+        recorded[events.counts[events.counts < len(recorded)]] = True
+    numbers = np.flatnonzero(recorded).astype(np.int32)
     # Where a mark was thinned out, its recorded neighbours bound it, and only a certain wait is counted.
     latest, last = np.full(len(numbers), -np.inf), np.zeros_like(numbers)
     for index, events in enumerate(arrivals.values()):
         not_before = events.times[np.maximum(np.searchsorted(events.counts, numbers, "right") - 1, 0)]
         last[not_before > latest] = index
         latest = np.maximum(latest, not_before)
-    previous = np.concatenate([[-np.inf], latest[:-1]])
+    previous = np.concatenate([latest[:1], latest[:-1]])
     periods = np.diff(latest) / np.diff(numbers)
     jitter = max(_JITTER_SECONDS, _JITTER_SHARE * np.median(periods)) if len(periods) else _JITTER_SECONDS
 
@@ -66,16 +81,15 @@ def _add_meetings(
     density = np.ones(len(numbers))
     for index in np.unique(last[counted]).tolist():
         program, rows = programs[index], counted & (last == index)
-        probes, starts, ends = samples[program], first[rows], latest[rows]
+        starts, ends, delays = previous[rows], latest[rows], (latest - first)[rows]
         if program in idle:
-            density[rows] = np.clip(probes.sum_between(idle[program], starts, ends) / (ends - starts), 0, 1)
-        _merge(waits.holding_up, program, probes.overlap(starts, ends, density[rows]))
-        waits.delays[program] += ((ends - starts) * density[rows]).tolist()
+            # Summed over several meetings, since a step may be shorter than the time between two probes.
+            blocks = (ends // _BLOCK_SECONDS).astype(np.int64).clip(0)
+            idled = np.bincount(blocks, samples[program].sum_between(idle[program], starts, ends))
+            density[rows] = np.clip(idled[blocks] / np.bincount(blocks, delays)[blocks], 0, 1)
+        lateness = Lateness(starts, ends, delays * density[rows])
+        waits.late[program] = max(waits.late.get(program, lateness), lateness, key=lambda each: each.seconds)
     for index, program in enumerate(programs):
-        rows = counted & (last != index)
-        _merge(waits.waiting, program, samples[program].overlap(since(program)[rows], latest[rows], density[rows]))
-
-
-def _merge(totals: dict[Program, np.ndarray], program: Program, seconds: np.ndarray) -> None:
-    """One delay shows in every collective that follows it, so the most counts and not the sum."""
-    totals[program] = np.maximum(totals[program], seconds) if program in totals else seconds
+        if (rows := counted & (last != index)).any():
+            seconds = samples[program].overlap(since(program)[rows], latest[rows], density[rows])
+            waits.waiting[program] = np.maximum(waits.waiting.get(program, seconds), seconds)

@@ -26,7 +26,7 @@ MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _REPLICA_THREAD = next(c for c in parallel_apply.__code__.co_consts if getattr(c, "co_name", "") == "_worker")
 _WRAPPER_FORWARDS = (DataParallel.forward.__code__, DistributedDataParallel.forward.__code__)
 _BOUNDARIES = frozenset(map(id, (MODULE_CALL, _REPLICA_THREAD, *_WRAPPER_FORWARDS)))
-_MAX_SITES, _MAX_HANDOFFS = 100_000, 1000
+_MAX_SITES, _MAX_HANDOFFS = 60_000, 1000
 _IN_UNKNOWN_WRAPPER = -2
 
 
@@ -51,7 +51,7 @@ class Calls:
         self._thread = _PerThread()
         self._numbers = itertools.count()
         self._handoffs: set[tuple[int, int, bool]] = set()
-        self.sites = 0
+        self.sites = self.modules = 0  # seen so far
         self.seen: deque[tuple[int, float]] = deque()  # site and work
 
     def forget_frames(self) -> None:
@@ -86,6 +86,7 @@ class Calls:
         if site is None:
             if self.sites >= _MAX_SITES:
                 return None
+            self.modules += not known.sites
             site = known.sites[key] = self._new_site(known, key, data)
         work = _work(module, known, data)
         self.seen.append((site, work))

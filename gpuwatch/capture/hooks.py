@@ -31,6 +31,7 @@ FIRST_WINDOW_CALLS = 3000
 _WINDOW_CALLS = range(200, 2001)
 _SECONDS_PER_CALL, _TIME_BUDGET = 15e-6, 0.002
 _ROWS_PER_SECOND = 30
+_EARLY_SECONDS, _RARER_LATER = 600.0, 4
 _FREE_PROMPTS, _SECONDS_PER_PROMPT = 12, 10.0
 _MAX_MODELS = 8
 _PEEKED = "_compiled_call_impl"
@@ -121,6 +122,7 @@ class Hooks:
                 self._count()
                 cost = self._window_calls() * _SECONDS_PER_CALL
                 pause = max(cost / _TIME_BUDGET, self._window_calls() / 2 / _ROWS_PER_SECOND)
+                pause *= _RARER_LATER if now() - self._recorder.process.started > _EARLY_SECONDS else 1
                 self._next_window = now() + pause * self._random.uniform(0.5, 1.5)
                 self._observation.sampled = True
                 self._recorder.update(self._observation)
@@ -150,11 +152,11 @@ class Hooks:
         self._recorder.rows["calls"].extend(rows)
 
     def _observe(self, module: nn.Module, args: object = None) -> None:
-        sites, outermost = self._calls.sites, None
+        modules = self._calls.modules
         self._calls_left -= 1
         try:
             outermost = self._calls.observe(module)
-            self._calls_left += self._calls.sites > sites  # a first pass sees the whole model, however large
+            self._calls_left += self._calls.modules > modules  # a first pass sees the whole model, however large
         except Exception:
             self._switch_off()
             raise

@@ -6,6 +6,7 @@ import gc
 import random
 import sys
 import threading
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
 from types import FrameType
@@ -25,8 +26,9 @@ from gpuwatch.recording.format import ANOMALY_DETECTION, ANOTHER_THREAD_SAVES
 
 PROBE = "stack samples"
 _FASTEST, _STEADY, _SLOWEST = 0.01, 0.05, 0.1
-_SLOWS_OVER, _SLOWEST_AFTER = 10.0, 600.0
+_SLOWS_OVER, _SLOWEST_AFTER = 10.0, 120.0
 _CONTEXT_SECONDS = 0.3  # about what making a context takes
+_MOST_SPEED_UPS = 20
 _KEPT_WAITING = 0.003
 _SAVERS = ("torch.serialization", "torch.distributed.checkpoint", "safetensors", "pickle")
 
@@ -36,9 +38,10 @@ class Probe:
         self._recorder, self._stacks, self._tree, self._devices, self._queues = recorder, stacks, tree, devices, queues
         self._thread = threading.get_ident()
         self._thread_steps = False
-        self._fast_from = now()
+        self._fast_from, self._speed_ups = now(), 0
         self._recent: deque[tuple[float, int]] = deque(maxlen=32)
         self._callers: set[int] = set()
+        self._stacks_seen: set[int] = set()
         self._note_streams = queues and recorder.guard(QUEUE, queues.note_current_streams)
         self._streams_noted = 0.0
         self.on_new_caller: Callable[[], object] = lambda: None
@@ -48,8 +51,8 @@ class Probe:
 
     def speed_up(self) -> None:
         """A short run needs many probes; a long one has enough at a lower rate."""
-        if now() - self._recorder.process.started < _SLOWEST_AFTER:
-            self._fast_from = now()
+        if self._speed_ups < _MOST_SPEED_UPS:
+            self._fast_from, self._speed_ups = now(), self._speed_ups + 1
 
     def this_thread_trains(self, steps: bool = False) -> None:
         """A thread that steps an optimizer outranks one that only calls a model."""
@@ -86,20 +89,21 @@ class Probe:
         flags = ANOMALY_DETECTION * torch.is_anomaly_enabled()
         if late and any(map(_is_saving, frames.values())):
             flags |= ANOTHER_THREAD_SAVES
-        return self._stacks.of(frame), self._module_of(frame), flags
+        stack = self._stacks.of(frame)
+        return stack, self._module_of(frame, stack), flags
 
-    def _module_of(self, frame: FrameType | None) -> int:
-        innermost = outermost = None
-        while frame:
-            if frame.f_code is MODULE_CALL:
-                innermost, outermost = innermost or frame, frame
+    def _module_of(self, frame: FrameType | None, stack: int) -> int:
+        while frame and frame.f_code is not MODULE_CALL:
             frame = frame.f_back
-        if innermost is None or outermost is None:
+        if frame is None:
             return NONE
-        if (caller := self._stacks.of(outermost)) not in self._callers:
-            self._callers.add(caller)
-            self.on_new_caller()
-        module = innermost.f_locals.get("self")
+        if stack not in self._stacks_seen:
+            self._stacks_seen.add(stack)
+            calls = [each for each, _ in traceback.walk_stack(frame) if each.f_code is MODULE_CALL]
+            if (caller := self._stacks.of(calls[-1])) not in self._callers:
+                self._callers.add(caller)
+                self.on_new_caller()
+        module = frame.f_locals.get("self")
         known = self._tree.find(module) if module is not None and "_forward_hooks" in vars(module) else None
         return known.fact.id if known else NONE
 

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from gpuwatch.errors import GpuwatchError
-from gpuwatch.recording.facts import NONE, Fact, Frame, Module, Process
+from gpuwatch.recording.facts import NONE, Fact, Frame, Module, Process, Site
 from gpuwatch.recording.folder import SUFFIX
 from gpuwatch.recording.format import FRAME, MAX_BATCH_BYTES, MAX_RUN_BYTES, SIGNATURE, TABLES, VERSION, Batch
 
@@ -29,7 +29,8 @@ class Log:
 
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._facts: dict[type, list[Any]] = defaultdict(list)
-        parts: dict[str, list[bytes]] = {name: [] for name in TABLES}
+        data = {name: bytearray() for name in TABLES}
+        sizes: dict[str, list[int]] = {name: [] for name in TABLES}
         times: dict[str, list[float]] = {name: [] for name in TABLES}
         self.last_written = 0.0
         for batch in batches:
@@ -37,9 +38,10 @@ class Log:
             for fact in batch.facts:
                 self._facts[type(fact)].append(fact)
             for name, rows in batch.tables.items():
-                parts[name].append(rows)
+                data[name] += rows
+                sizes[name].append(len(rows))
                 times[name].append(batch.time)
-        self.tables = {name: _columns(_DTYPES[name], parts[name], times[name]) for name in TABLES}
+        self.tables = {name: _columns(_DTYPES[name], data.pop(name), sizes[name], times[name]) for name in TABLES}
 
     @property
     def process(self) -> Process:
@@ -88,8 +90,9 @@ def _checked(log: Log) -> Log:
         (nodes["frame"], len(log.all(Frame))),
         (probes["stack"], len(nodes["parent"])),
         (probes["module"], max(log.by_id(Module), default=NONE) + 1),
+        (log.tables["calls"]["site"], max(log.by_id(Site), default=NONE) + 1),
     )
-    if any(((ids < NONE) | (ids >= limit)).any() for ids, limit in references):
+    if any((ids >= limit).any() or ids.min(initial=0) < NONE for ids, limit in references):
         raise ValueError("a row refers to something that is not in the file")
     return log
 
@@ -125,10 +128,9 @@ def _batches(path: Path) -> Iterator[Batch]:
             yield _decode(payload)
 
 
-def _columns(dtype: np.dtype, parts: list[bytes], times: list[float]) -> Table:
-    rows = np.frombuffer(b"".join(parts), dtype)
-    table = {name: rows[name] for name in dtype.names or ()}
+def _columns(dtype: np.dtype, data: bytearray, sizes: list[int], times: list[float]) -> Table:
+    rows = np.frombuffer(data, dtype)
+    table = {name: rows[name].copy() for name in dtype.names or ()}
     if "time" in table:
-        counts = np.fromiter(map(len, parts), np.int64, len(parts)) // dtype.itemsize
-        table["time"] = np.repeat(times, counts) + table["time"]
+        table["time"] = np.repeat(times, np.array(sizes, np.int64) // dtype.itemsize) + table["time"]
     return table

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -25,14 +26,29 @@ _QUIET_SECONDS = {True: 5.0, False: 8.0}  # by whether every rank waits in a col
 _STUCK = 0.8
 
 
+def _what_only_it_did(evidence: Evidence, late: Program, other: Program) -> np.ndarray:
+    """For each of the late rank's probes: its part in the time that a line took there beyond what it took elsewhere."""
+    lateness, spent = evidence.waits.late[late], {}
+
+    def line_of(program: Program, stack: int) -> tuple[str, int] | None:
+        frame = calling_frame(program.stack(stack))
+        return (frame.file, frame.line) if frame else None
+
+    for program in (other, late):
+        samples = evidence.samples[program]
+        seconds = samples.overlap(lateness.starts, lateness.ends) * (samples.activity != Activity.COMMUNICATION)
+        spent[program] = dict(samples.rank_by(seconds, functools.partial(line_of, program)))
+    excess = np.zeros(samples.stack.max(initial=0) + 2)
+    for stack in samples.by_stack(seconds):
+        line = line_of(late, stack)
+        excess[stack] = max(1 - spent[other].get(line, 0) / spent[late][line], 0) if line else 1
+    return seconds * excess[samples.stack]
+
+
 def straggler(evidence: Evidence) -> Iterator[Finding]:
     waits = evidence.waits
-    # A rank that is late only in its model's own work may just have had a slower turn on a shared CPU.
-    blame = {
-        p: seconds * (evidence.samples[p].activity != Activity.COMMUNICATION) for p, seconds in waits.holding_up.items()
-    }
-    totals = {program: float(seconds.sum()) for program, seconds in blame.items()}
-    if not totals or sum(totals.values()) < _LEAST_SECONDS_LOST:
+    totals = {program: lateness.seconds for program, lateness in waits.late.items()}
+    if sum(totals.values()) < _LEAST_SECONDS_LOST:
         return
     late = max(totals, key=totals.__getitem__)
     culprits = [program for program, total in totals.items() if total >= totals[late] / 2]
@@ -41,27 +57,28 @@ def straggler(evidence: Evidence) -> Iterator[Finding]:
         for p, lost in waits.waiting.items()
         if (scope := find_scope(evidence.samples[p], lost, _FEWEST_DELAYS))
     }
-    if not scopes or sum(len(waits.delays[program]) for program in culprits) < _FEWEST_DELAYS:
+    waiting = [program for program in scopes if program is not late or len(culprits) > 1]
+    if not set(waiting) - {late} or sum(len(waits.late[program].delays) for program in culprits) < _FEWEST_DELAYS:
         return
     scope = max(scopes.values(), key=lambda each: each.share)
-    samples, weights = evidence.samples[late], blame[late]
-    in_model = float(weights[np.isin(samples.activity, LAUNCHING)].sum()) > totals[late] / 2
+    samples = evidence.samples[late]
+    weights = _what_only_it_did(evidence, late, next(program for program in waiting if program is not late))
+    # A rank that is late only in its model's own work may just have had a slower turn on a shared CPU.
+    in_model = float(weights[~np.isin(samples.activity, LAUNCHING)].sum()) < totals[late] / 3
     always_the_same = totals[late] >= 0.8 * sum(totals.values())
     if scope.share < _NOTABLE_WAIT or (in_model and not (always_the_same and scope.share >= 2 * _NOTABLE_WAIT)):
         return
     lines = samples.hot_lines(weights, lambda stack: calling_frame(late.stack(stack)))
-    frame = lines[0][0] if lines else None
-    location = late.location_of(frame)
+    location = late.location_of(lines[0][0] if lines else None)
     activity = Activity(int(np.bincount(samples.activity, weights).argmax()))
-    waiting = [program for program in scopes if program is not late or len(culprits) > 1]
-    delays = waits.delays[late]
+    delays = waits.late[late].delays
     facts = [
         (
             f"Rank {late.rank} came last to {words.count(len(delays), 'collective')}, by "
-            f"{words.duration(float(np.mean(delays)))} on average."
+            f"{words.duration(float(delays.mean()))} on average."
         ),
         *(
-            f"While the others waited, it spent {words.percent(seconds / totals[late])} of the time at "
+            f"Before those, it spent {words.duration(seconds)} more than the others at "
             f"{late.location_of(each)}: {words.code(late.line_of(each))}."
             for each, seconds in lines[:2]
             if seconds > totals[late] / 5
@@ -78,7 +95,6 @@ def straggler(evidence: Evidence) -> Iterator[Finding]:
     fix = fixes.get(
         activity, "Every rank waits for what one does alone. Do it less often, or in another thread or process."
     )
-    times = samples.time[weights > 0]
     yield Finding(
         id="straggler",
         severity="critical" if scope.share >= SEVERE else "warning",
@@ -93,7 +109,7 @@ def straggler(evidence: Evidence) -> Iterator[Finding]:
         location=location,
         share=scope.gain_share,
         speedup=None if evidence.job.virtual else round(1 / max(1 - scope.gain_share, 0.02), 2),
-        span=(float(times[0]), float(times[-1])),
+        span=(float(waits.late[late].starts[0]), float(waits.late[late].ends[-1])),
     )
 
 

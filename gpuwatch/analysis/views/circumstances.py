@@ -78,8 +78,9 @@ def ranks(evidence: Evidence) -> list[RankRow]:
         elif job.outcome == "finished":
             state = "finished"
         row = RankRow(title="", state=state, steps=evidence.steps(program))
-        if waited is not None and samples.long_enough:
-            row.waiting_share = float(waited[samples.steady].sum() / samples.seconds[samples.steady].sum())
+        if samples.long_enough and len(job.ranks) > 1 and program.events_of("meeting"):
+            seconds = 0.0 if waited is None else waited[samples.steady].sum()
+            row.waiting_share = float(seconds / samples.seconds[samples.steady].sum())
         if state != "finished":
             stands = standing(samples)
             row.activity = stands.activity.label

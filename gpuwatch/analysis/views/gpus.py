@@ -13,6 +13,7 @@ from gpuwatch.analysis.hardware import Board, mask_of, titles
 from gpuwatch.analysis.ledger import OTHER_GPU, shares_by_nvml, whole_run
 from gpuwatch.analysis.model import Finding, Gpu
 from gpuwatch.analysis.phases import Phases, find_phases
+from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.rules.common import what_was_seen
 
 _UNFOLDED, _MOST_GROUPS = 4, 12
@@ -72,7 +73,17 @@ def describe_gpu(evidence: Evidence, board: Board, findings: list[Finding]) -> G
         if board.id in f.devices and (f.severity != "info" or not board.workers or f.id in PLACEMENT)
     ]
     gpu.finding, gpu.sentence = (own[0].id, own[0].title) if own else (None, _without_finding(evidence, board, gpu))
+    if gpu.finding == "straggler":
+        gpu.sentence = _part_in_the_wait(evidence, board.workers[0])
     return gpu
+
+
+def _part_in_the_wait(evidence: Evidence, program: Program) -> str:
+    late = evidence.waits.late
+    culprit = max(late, key=lambda each: late[each].seconds)
+    if program in late and late[program].seconds >= late[culprit].seconds / 2:
+        return "Comes late, and the other ranks wait for it."
+    return f"Waits for rank {culprit.rank}."
 
 
 def _mean(board: Board, column: str) -> float | None:
@@ -109,16 +120,23 @@ def _why_hidden(evidence: Evidence, board: Board) -> str:
     )
 
 
+def what_it_did(evidence: Evidence, board: Board) -> str:
+    """For a GPU whose cause the headline has already given."""
+    if not board.workers:
+        return " ".join(what_was_seen(evidence, [board])) or "Got no work."
+    return (
+        f"Ran {words.count(board.module_calls, 'observed module call')}."
+        if board.module_calls
+        else "Held this run's tensors."
+    )
+
+
 def _without_finding(evidence: Evidence, board: Board, gpu: Gpu) -> str:
     if not board.workers:
         if (gpu.busy_share or 0) >= _WORTH_A_WORD:
             return "Busy with work that is in no module call, such as plain tensor operations."
         return " ".join(["Idle, and no rule explains why.", *what_was_seen(evidence, [board])])
-    ran = (
-        f"Ran {words.count(board.module_calls, 'observed module call')}."
-        if board.module_calls
-        else "Held this run's tensors."
-    )
+    ran = what_it_did(evidence, board)
     if not gpu.idle_by_cause:
         return ran
     cause, share = max(gpu.idle_by_cause.items(), key=lambda pair: pair[1])
@@ -140,8 +158,8 @@ def fold(evidence: Evidence, gpus: dict[Board, Gpu]) -> list[list[Board]]:
 def _cluster(evidence: Evidence, gpus: dict[Board, Gpu], tolerance: float) -> list[list[Board]]:
     def traits(board: Board) -> dict[str, float]:
         program = next(iter(board.workers), None)
-        held_up = evidence.waits.holding_up.get(program) if program else None
-        lateness = 0.0 if held_up is None else float(held_up.sum()) / evidence.job.seconds
+        late = evidence.waits.late.get(program) if program else None
+        lateness = late.seconds / evidence.job.seconds if late else 0.0
         return {"late": lateness, model.BUSY: gpus[board].busy_share or 0, **(gpus[board].idle_by_cause or {})}
 
     groups: list[tuple[tuple[object, ...], dict[str, float], list[Board]]] = []

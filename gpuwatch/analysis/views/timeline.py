@@ -49,7 +49,7 @@ def track(boards: list[Board], account: Account | None, idle: dict[str, np.ndarr
             table = program.log.tables["calls"]
             here = np.isin(table["site"], [s.id for s in program.sites.values() if s.device == board.seen_by[program]])
             calls += np.histogram(table["time"][here].clip(0, edges[-1]), edges, weights=table["count"][here])[0]
-    if not boards[0].hidden:
+    if not boards[0].hidden and any(program.calls for program in boards[0].seen_by):
         result.module_calls = calls.astype(int).tolist()
     if account:
         for cause, seconds in idle.items():

@@ -1,0 +1,48 @@
+"""Notices when the script itself names a GPU by its index, which tells a choice from an oversight."""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpuwatch.capture.patches import watch_calls
+from gpuwatch.capture.recorder import Recorder
+from gpuwatch.capture.stacks import Stacks, is_user_file
+from gpuwatch.recording.facts import Choice
+
+PROBE = "choices of device"
+
+
+def watch_choices(recorder: Recorder, stacks: Stacks) -> None:
+    seen: set[int] = set()
+
+    def called(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        named = (_index(value) for value in (*args[:2], kwargs.get("device")))
+        index = next((each for each in named if each is not None), None)
+        if index is not None and index not in seen and _called_by_user():
+            seen.add(index)
+            recorder.add(Choice(device=index, stack=stacks.here()))
+
+    for owner, name in ((nn.Module, "to"), (nn.Module, "cuda"), (torch._C, "_cuda_setDevice")):
+        if hasattr(owner, name):
+            watch_calls(recorder, PROBE, owner, name, before=called)
+
+
+def _index(value: object) -> int | None:
+    if isinstance(value, (str, torch.device)) and (match := re.fullmatch(r"cuda:(\d+)", str(value))):
+        return int(match[1])
+    return value if type(value) is int else None
+
+
+def _called_by_user() -> bool:
+    """Frameworks and DataParallel always give an index, whatever the user asked for."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith("gpuwatch.") and (module, frame.f_code.co_name) != ("torch.cuda", "set_device"):
+            return is_user_file(frame.f_code.co_filename)
+    return False
