@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -25,6 +26,7 @@ from gpuwatch.verdict import conclude, shown
 F = TypeVar("F", bound=Callable[..., Any])
 Folder = str | os.PathLike[str] | None
 
+_RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 _started: Watch | None = None
 
 
@@ -33,6 +35,13 @@ class Watch(contextlib.ContextDecorator):
         self._out = None if out is None else Path(out).expanduser()
         self._run_id, self._ignore = run_id, known_ids(ignore)
         self._open: list[tuple[Run, Callable[[BaseException | None], None]]] = []
+
+    def __call__(self, function: F) -> F:
+        if hasattr(function, "_modules"):
+            raise GpuwatchError("watch() needs no model: write `with gpuwatch.watch():` around the loop")
+        if any(test(function) for test in _RUNS_LATER):
+            raise GpuwatchError("watch() cannot decorate a generator or an async function: use `with` inside it")
+        return super().__call__(function)
 
     def __enter__(self) -> Run:
         if settings.is_launched():

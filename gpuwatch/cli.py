@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from typing import Annotated, Any
 
@@ -36,8 +35,6 @@ def overview(
 
 
 def main() -> None:
-    # `python -m` puts the current folder first, where a script called random.py would shadow what gpuwatch imports.
-    sys.path[:] = [entry for entry in sys.path if entry not in ("", os.getcwd())]
     usage_error: Any = typer.BadParameter.__base__  # typer does not export it
     try:
         sys.exit(app(prog_name="gpuwatch", standalone_mode=False))

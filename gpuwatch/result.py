@@ -78,7 +78,9 @@ class Run:
         """Once for each cell: stop() shows the result, and may also be the cell's last expression."""
         ipython: Any = sys.modules["IPython"]
         cell = ipython.get_ipython().execution_count
-        if cell != self._shown_in_cell:
+        if self._flush:
+            print(f"gpuwatch is recording to {self.path}.")
+        elif cell != self._shown_in_cell:
             self._shown_in_cell = cell
             ipython.display.display({"text/html": self._repr_html_(), "text/plain": self.diagnosis.headline}, raw=True)
 

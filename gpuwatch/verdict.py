@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def conclude(run: Run, inline: bool = False) -> Diagnosis | None:
+    state = random.getstate()  # importing rich draws from the script's generator
     try:
         with progress("Writing the report"):
             diagnosis = run.diagnosis
@@ -31,6 +33,8 @@ def conclude(run: Run, inline: bool = False) -> Diagnosis | None:
     except Exception as error:
         say(f"no report could be made of {shown(run.path)}: {error}")
         return None
+    finally:
+        random.setstate(state)
     if written:
         say(f"the report is {shown(run.path / REPORT_HTML)}")
     return diagnosis
@@ -48,10 +52,12 @@ def try_to_write(run: Run) -> bool:
 
 @contextlib.contextmanager
 def progress(what: str) -> Iterator[None]:
+    if sys.stderr is not sys.__stderr__ or not os.isatty(2):  # a script's own stream may lack isatty()
+        yield
+        return
     from rich.console import Console
 
-    console = Console(stderr=True, force_jupyter=False)
-    with console.status(what) if sys.stderr.isatty() else contextlib.nullcontext():
+    with Console(stderr=True, force_jupyter=False).status(what):
         yield
 
 

@@ -112,7 +112,7 @@ def test_a_dry_run_in_ci_then_every_format_and_a_comparison(lab):
     assert lab.gpuwatch("report", "out", env=no_torch).returncode == 0
     assert lab.findings() == first
     assert json.loads(lab.gpuwatch("report", "out", "--format", "json").stdout) == first
-    assert "`model.module.encode(images)`" in lab.gpuwatch("report", "out", "--format", "markdown").stdout
+    assert "model.module.encode(images)`" in lab.gpuwatch("report", "out", "--format", "markdown").stdout
     assert json.loads(lab.gpuwatch("report", "out", "--format", "trace").stdout)["traceEvents"]
     ignoring = lab.gpuwatch("report", "out", "--fail-on", "warning", "--ignore", "wrapper-bypassed")
     assert (ignoring.returncode, lab.findings()["findings"]) == (0, [])

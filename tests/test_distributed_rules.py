@@ -236,3 +236,30 @@ def test_a_host_that_is_late_with_its_gpu_full_holds_nobody_up(lab):
         learn(optimizer, net(torch.rand(8, 8).cuda()))
     """
     assert lab.run(script(ON_OWN_GPU, source), ranks=2, machine=Machine()).is_healthy()
+
+
+@pytest.mark.parametrize("optimizers", ["[sgd(net, head)]", "[sgd(net), sgd(head)]"], ids=["shared", "its-own"])
+def test_a_head_that_is_trained_outside_ddp(lab, optimizers):
+    source = f"""
+    head = DDP(nn.Linear(8, 2)) if FIXED else nn.Linear(8, 2)
+    optimizers = {optimizers}
+    for _ in range(6):
+        features = net(torch.rand(8, 8))
+        head(features).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    """
+    lab.broken_and_fixed(script(ON_CPU, source), "gradients-not-synced", "head(features)", ["`Linear`"], **NO_GPU)
+
+
+@pytest.mark.parametrize(
+    "take", ["rows = rows.chunk(2)[RANK]", "if number % 2 != RANK: continue"], ids=["sliced", "skipped"]
+)
+def test_ranks_may_take_their_own_share_of_a_common_loader(lab, take):
+    source = f"""
+    torch.manual_seed(0)
+    for number, rows in enumerate(DataLoader(torch.rand(192, 8), 16)):
+        {take}
+        learn(optimizer, net(rows.cuda()))
+    """
+    assert lab.run(script(ON_OWN_GPU, source), ranks=2).is_healthy()

@@ -240,7 +240,7 @@ def test_nothing_stays_patched_or_running(watching):
         tables = [table for owner in (nn.modules.module, optimizers) for name, table in vars(owner).items()
                   if name.startswith("_global_") and isinstance(table, dict)]
         return ([dict(vars(owner)) for owner in owners], [dict(table) for table in tables], list(gc.callbacks),
-                list(sys.meta_path), dict(os.environ), threading.enumerate(), sys.excepthook, gc.isenabled())
+                list(sys.meta_path), dict(os.environ), set(sys._current_frames()), sys.excepthook, gc.isenabled())
     def train():
         net = nn.DataParallel(Net(mlp())).cuda()
         for rows in DataLoader(torch.rand(8, 8), 4):
@@ -248,6 +248,7 @@ def test_nothing_stays_patched_or_running(watching):
     train()
     with watch():  # so that gpuwatch's own imports are done
         pass
+    time.sleep(0.05)
     before = state()
     for _ in range(2):
         with watch() as run:
@@ -255,6 +256,7 @@ def test_nothing_stays_patched_or_running(watching):
             os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
             del os.environ["CUDA_VISIBLE_DEVICES"]
             assert state() != before
+        time.sleep(0.05)
         assert state() == before
         assert run.diagnosis.module_map.rows
     """
@@ -425,3 +427,58 @@ def test_the_probe_makes_no_context_and_keeps_off_a_graph_capture(lab):
     """
     run = lab.run(source, machine=Machine())
     assert (run.codes, run.stderr) == ([0], "")
+
+
+def test_the_verdict_leaves_the_random_state_and_needs_only_write_and_flush(watching):
+    source = """
+    import random
+    class Tee:
+        write, flush = sys.stderr.write, sys.stderr.flush
+    sys.stderr = Tee()
+    random.seed(0)
+    with watch() as run:
+        mlp()(torch.rand(8))
+    run.tables, run._repr_html_()
+    assert random.random() == random.Random(0).random() and os.path.exists(run.path / "report.html")
+    """
+    assert "the report is" in watching(source).stderr
+
+
+def test_joining_every_thread_and_blocking_a_signal(same):
+    source = """
+    import signal, threading
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            thread.join()
+    time.sleep(0.05)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    os.kill(os.getpid(), signal.SIGUSR1)
+    time.sleep(0.1)
+    print(signal.sigwait([signal.SIGUSR1]))
+    """
+    same(source)
+
+
+def test_a_deeply_recursive_model_and_a_warnings_line(same):
+    source = """
+    class Deep(nn.Module):
+        def forward(self, x, depth):
+            return self(x, depth - 1) if depth else x
+    print(Deep()(torch.ones(1), 200))
+    mlp().to(torch.complex64)
+    """
+    same(source)
+
+
+def test_what_watch_cannot_wrap_is_refused(watching):
+    source = """
+    async def later():
+        pass
+    for thing in (mlp(), later):
+        try:
+            gpuwatch.watch(thing)
+        except gpuwatch.GpuwatchError as error:
+            print(error)
+    """
+    run = watching(source)
+    assert ["needs no model" in run.stdout, "async function" in run.stdout] == [True, True]

@@ -1,5 +1,6 @@
 """Jobs of several processes, started as people start them."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 import gpuwatch
+from gpuwatch.recording.folder import claim, recording_folder, take_over
 from gpuwatch.recording.reader import read_run
 from support.lab import CASES, GPUWATCH, free_port, torchrun
 from support.machine import Machine
@@ -86,6 +88,13 @@ def test_each_card_is_read_by_one_rank(lab):
         first, second = sorted((table["time"][table["card"] == card] for table in readings), key=len)
         assert len(second) > 2
         assert not len(first) or first.min() > second.max()  # it may take over once the other has ended
+
+
+def test_a_card_is_taken_over_from_a_rank_that_was_killed(tmp_path):
+    recording_folder(tmp_path).mkdir()
+    assert claim(tmp_path, "card") and not take_over(tmp_path, "card", 5)
+    os.utime(recording_folder(tmp_path) / "card", (0, 0))
+    assert [take_over(tmp_path, "card", 5) for _ in range(2)] == [True, False]
 
 
 def test_two_nodes_share_a_folder_and_survive_copying_and_loss(lab):

@@ -280,3 +280,34 @@ def test_what_only_nvml_shows(timed, card, found):
 def test_a_neighbour_that_was_there_first(lab):
     machine = Machine([Card(0, percent=100, tenants=[(4_000_000, 530), (4_000_001, 9000)])])
     lab.run("time.sleep(1)" + START + FULL, gpus=1, machine=machine).only("other-process", says=["is using GPU 0"])
+
+
+@pytest.mark.parametrize(
+    ("loader", "says"),
+    [("DataLoader(Stream())", "get_worker_info"), ("DataLoader(Slow(35, 0.05), collate_fn=on_gpu)", "CPU tensors")],
+    ids=["iterable", "cuda-in-dataset"],
+)
+def test_no_diff_where_workers_alone_would_break_the_training(timed, loader, says):
+    source = f"""
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(Slow(35, 0.05).__getitem__, range(35))
+    on_gpu = lambda rows: torch.tensor(rows).cuda()
+    for batch in {loader}:
+        step()
+    """
+    assert timed(source).only("input-starved", says=[says]).diff is None
+
+
+def test_a_loader_that_is_started_over_for_each_batch(timed):
+    source = """
+    loader = DataLoader(Slow(2, 0.03), num_workers=1)
+    for _ in range(20):
+        next(iter(loader))
+        step()
+    """
+    assert timed(source).only("worker-respawn", "next(iter", ["iterator once"]).diff is None
+
+
+def test_one_set_up_between_two_stages_is_no_pattern(timed):
+    assert timed("for stage in range(2):\n    time.sleep(0.8)\n    for _ in range(40):\n        step()").is_healthy()

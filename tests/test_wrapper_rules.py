@@ -170,7 +170,9 @@ def test_discarded_inside_a_helper(lab):
     for _ in range(10):
         learn(optimizer, net(torch.rand(8, 8).cuda()))
     """
-    lab.broken_and_fixed(source, "wrapper-discarded", "model = nn.DataParallel(model)", ["return it"])
+    lab.broken_and_fixed(
+        source, "wrapper-discarded", "model = nn.DataParallel(model)", ["return nn.DataParallel(model)"]
+    )
 
 
 def test_a_wrapper_that_dies_only_with_its_function_was_not_discarded(lab):
@@ -368,3 +370,48 @@ def test_a_surplus_from_optimizer_state_is_no_gather(lab):
         learn(optimizer, net(torch.rand(768, 1536).cuda()))
     """
     assert lab.run(source).is_healthy()
+
+
+def test_a_lookup_in_a_large_table_is_little_work(lab):
+    source = """
+    net = nn.DataParallel(nn.Sequential(nn.Embedding(50_000, 64), mlp(64))).cuda(); optimizer = sgd(net)
+    for _ in range(5):
+        tokens = torch.randint(50_000, (8, 4)).cuda()
+        learn(optimizer, net(tokens) - net.module[0](tokens))
+    """
+    assert lab.run(source).is_healthy()
+
+
+def test_a_small_wrapped_part_does_not_excuse_a_large_bare_one(lab):
+    source = """
+    large, small = mlp(128).cuda(), nn.DataParallel(nn.Linear(128, 1)).cuda(); optimizer = sgd(large, small)
+    large = nn.DataParallel(large) if FIXED else large
+    for _ in range(5):
+        features = large(torch.rand(8, 128).cuda())
+        learn(optimizer, small(features))
+    """
+    lab.broken_and_fixed(source, "not-parallelized", "large(torch", ["small wrapped part"])
+
+
+@pytest.mark.parametrize(
+    ("wrapping", "id", "says"),
+    [
+        ("for part in (net,):\n    part = nn.DataParallel(part)\ndel part", "wrapper-discarded", "loop variable"),
+        ("def wrap(part):\n    nn.DataParallel(part)\nwrap(net)", "wrapper-discarded", "return nn.DataParallel(part)"),
+        ("nn.DataParallel(net).load_state_dict({}, strict=False)", "not-parallelized", "torchrun"),
+        ("net = nn.DataParallel(nn.DataParallel(net))", "unregistered-tensor", "twice"),
+    ],
+    ids=["loop", "helper", "checkpoint-keys", "twice"],
+)
+def test_no_diff_where_assigning_the_wrapper_would_not_help(lab, wrapping, id, says):
+    run = lab.run(f"net = mlp().cuda()\n{wrapping}" + LOOP.format("net(x)"))
+    assert run.only(id, says=[says]).diff is None
+
+
+@pytest.mark.parametrize(
+    ("extra", "says"),
+    [("torch.rand(1, 16, 4)", "extra.transpose(0, 1)"), ("[torch.rand(n, 4) for n in (1, 5)]", "not the list")],
+    ids=["hidden-state", "boxes"],
+)
+def test_the_advice_fits_the_argument(lab, extra, says):
+    lab.run(SPLIT.format(f"torch.rand(16, 8), {extra}")).only("split-mismatch", says=[says])

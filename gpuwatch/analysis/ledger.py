@@ -97,7 +97,8 @@ def open_account(
     # A rank that waits in NCCL reads busy, so the wait comes out of busy and idle time alike.
     waiting = np.zeros_like(idle) if waiting is None else np.minimum(waiting, samples.seconds)
     idle = idle * (1 - waiting / np.maximum(samples.seconds, 1e-9))
-    collecting = np.minimum(samples.collecting, idle)
+    # The garbage of a save or a compile is part of its cost.
+    collecting = np.minimum(samples.collecting, idle) * ~np.isin(activity, (Activity.SAVING, Activity.COMPILING))
     return Account(board, samples, idle - collecting, cause, collecting, waiting)
 
 

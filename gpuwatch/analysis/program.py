@@ -143,14 +143,18 @@ class Program:
 
     def short_path(self, file: str) -> str:
         path = PureWindowsPath(file) if "\\" in file else PurePosixPath(file)
-        if self.process.notebook and path.parent.name.startswith("ipykernel_"):
-            return f"cell-{path.stem[:6]}"
+        if cell := self._cells.get(file):
+            return f"In[{cell}]"
         directory = self.process.directory
         return path.relative_to(directory).as_posix() if directory and path.is_relative_to(directory) else file
 
     @cached_property
     def sources(self) -> dict[str, str]:
         return {source.path: source.text for source in self.log.all(Source)}
+
+    @cached_property
+    def _cells(self) -> dict[str, int | None]:
+        return {source.path: source.cell for source in self.log.all(Source)}
 
     @cached_property
     def _lines(self) -> dict[str, list[str]]:
@@ -180,8 +184,16 @@ class Program:
         line = self.lineage(module)
         return ".".join(each.name for each in line[1:]) or (line[0].kind if line else "?")
 
+    def label(self, module: int) -> str:
+        """Its name in a sentence, where a bare "0" would say nothing."""
+        name = self.name(module)
+        return self.path(module) if name.isdigit() else name
+
     def kind(self, module: int) -> str:
         return self.modules[module].kind if module in self.modules else "?"
+
+    def has_weights(self, module: int) -> bool:
+        return any(self.modules[each].parameter_bytes for each in self.subtree(module) if each in self.modules)
 
     def subtree(self, module: int) -> list[int]:
         found = [module]

@@ -111,9 +111,11 @@ class Samples:
         totals = np.bincount(self.table["module"] + 1, weights)[1:]
         return [(int(module), float(totals[module])) for module in np.argsort(-totals) if totals[module] > 0]
 
-    def occasions(self, weights: np.ndarray) -> int:
-        """On how many separate occasions the weights are above 0: what happens once is set-up, not a pattern."""
+    def occasions(self, weights: np.ndarray) -> np.ndarray:
+        """The weights summed for each separate occasion: what happens once is set-up, not a pattern."""
         rows, steps = np.flatnonzero(weights > 0), self.phases.steps
         if steps is None or (self.phase[rows] == Phase.EVALUATION).any():
-            return int((np.diff(rows, prepend=-2) > 1).sum())
-        return len(np.unique(steps.count_at(self.time[rows]).astype(int)))
+            begins = np.diff(rows, prepend=-2) > 1
+        else:
+            begins = np.diff(steps.count_at(self.time[rows]).astype(int), prepend=-1) > 0
+        return np.add.reduceat(weights[rows], np.flatnonzero(begins)) if len(rows) else weights[rows]

@@ -175,10 +175,11 @@ def _device(data: Tensor | None, weights: Tensor | None, scope: Scope) -> int:
 
 def _work(module: nn.Module, known: Known, data: Tensor | None) -> float:
     """A rough size of the call, only ever compared with other calls'. A container does none of its own."""
-    parameter_bytes = known.fact.parameter_bytes
-    if _is_compiled(module):
-        parameter_bytes = known.subtree_bytes
-    elif module._modules and not parameter_bytes:
+    compiled = _is_compiled(module)
+    if module._modules and not known.fact.parameter_bytes and not compiled:
         return 0.0
     shape = (data is not None and shape_of(data)) or [1]
-    return 1.0 + math.prod(shape) + shape[0] * parameter_bytes / 4
+    if compiled:
+        return 1.0 + shape[0] * known.subtree_bytes / 4
+    # A container's own parameter, such as a table of positions, is not multiplied with its input.
+    return 1.0 + math.prod(shape) * (1 if len(module._modules) > 1 else known.work_per_element)

@@ -8,8 +8,6 @@ import os
 import time
 from pathlib import Path
 
-import psutil
-
 from gpuwatch.capture.nvml import Nvml, NvmlUnavailableError
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
@@ -19,6 +17,7 @@ from gpuwatch.recording.format import UNKNOWN_REASONS
 
 PROBE = "NVML"
 _EARLY_PERIOD, _EARLY_SECONDS, _PERIOD = 0.25, 10.0, 0.75
+_ABANDONED_SECONDS = 5.0
 _TENANT_MEMORY_STEP = 1 << 30
 
 
@@ -65,9 +64,11 @@ class CardSampler:
             self._read_tenants(nvml, card.id)
 
     def _claim(self, card: Card) -> bool:
-        name = f"card-{folder.file_name(card.uuid)}"
+        run, name = self._recorder.run, f"card-{folder.file_name(card.uuid)}"
         with contextlib.suppress(OSError):  # the writer reports trouble with the folder
-            if card.id not in self._claimed and folder.claim(self._recorder.run, name):
+            if card.id in self._claimed:
+                folder.refresh(run, name)
+            elif folder.claim(run, name) or folder.take_over(run, name, _ABANDONED_SECONDS):
                 self._claimed[card.id] = name
         return card.id in self._claimed
 
@@ -97,6 +98,8 @@ class CardSampler:
 
 
 def _descends_from_this_process(pid: int) -> bool | None:
+    import psutil
+
     try:
         return os.getpid() in (pid, *(parent.pid for parent in psutil.Process(pid).parents()))
     except psutil.Error:

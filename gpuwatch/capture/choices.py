@@ -16,6 +16,7 @@ from gpuwatch.capture.stacks import Stacks, is_user_file
 from gpuwatch.recording.facts import Choice
 
 PROBE = "choices of device"
+_PASSING_ON = (("torch.cuda", "set_device"), ("torch.nn.modules.module", "to"))
 
 
 def watch_choices(recorder: Recorder, stacks: Stacks) -> None:
@@ -28,7 +29,8 @@ def watch_choices(recorder: Recorder, stacks: Stacks) -> None:
             seen.add(index)
             recorder.add(Choice(device=index, stack=stacks.here()))
 
-    for owner, name in ((nn.Module, "to"), (nn.Module, "cuda"), (torch._C, "_cuda_setDevice")):
+    # Module.to() through its parser: a wrapper around it would take its warnings for its own.
+    for owner, name in ((torch._C._nn, "_parse_to"), (nn.Module, "cuda"), (torch._C, "_cuda_setDevice")):
         if hasattr(owner, name):
             watch_calls(recorder, PROBE, owner, name, before=called)
 
@@ -43,6 +45,6 @@ def _called_by_user() -> bool:
     """Frameworks and DataParallel always give an index, whatever the user asked for."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = str(frame.f_globals.get("__name__"))
-        if not module.startswith("gpuwatch.") and (module, frame.f_code.co_name) != ("torch.cuda", "set_device"):
+        if not module.startswith("gpuwatch.capture.") and (module, frame.f_code.co_name) not in _PASSING_ON:
             return is_user_file(frame.f_code.co_filename)
     return False

@@ -13,7 +13,6 @@ from gpuwatch.capture.recorder import Recorder
 from gpuwatch.recording.facts import NONE, Context, Device
 
 PROBE = "CUDA devices"
-_EARLY_SECONDS, _LATER_PERIOD = 30.0, 5.0
 _core: Any = torch._C
 
 
@@ -24,10 +23,10 @@ class Devices:
         self._recorder = recorder
         self._lock = threading.RLock()
         self._count = 0
-        self._polled = 0.0
         self.with_context: list[int] = []
         self.find_contexts()
-        recorder.before_flush(PROBE, self._poll_memory)
+        # Apart from the rest, since a pluggable allocator has no statistics.
+        recorder.poll("tensors' memory", self._poll_memory)
 
     def find_contexts(self, blame: Callable[[], int] = lambda: NONE) -> None:
         """`blame` gives the stack that made a context, if one is new."""
@@ -52,12 +51,8 @@ class Devices:
         self._count = count
 
     def _poll_memory(self) -> None:
-        early = now() - self._recorder.process.started < _EARLY_SECONDS
         if self._recorder.closing:
             self.find_contexts()
-        elif not early and now() - self._polled < _LATER_PERIOD:
-            return
-        self._polled = now()
         for index in self.with_context:
             if allocated := torch.cuda.memory_stats_as_nested_dict(index).get("allocated_bytes"):
                 current, peak = (allocated["all"][key] / 2**20 for key in ("current", "peak"))

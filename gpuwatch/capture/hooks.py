@@ -163,7 +163,8 @@ class Hooks:
         if outermost:
             self._on_model_call()
             self._follow(module, outermost)
-        if self._calls_left <= 0:
+        if self._calls_left <= 0 or _is_deep():
+            self._calls_left = 0
             self._close()
 
     def _peeked(self, module: nn.Module) -> None:
@@ -197,6 +198,14 @@ class Hooks:
             kind, stack = "forward" if key[1] else "no-grad", self._stacks.here()
             self._counters[key] = self._marks.counter(kind=kind, label=known.fact.kind, stack=stack, owner=key[0])
         self._counters[key].mark()
+
+
+def _is_deep() -> bool:
+    """A hook makes torch add a frame to every module call, which could take a recursive model over the limit."""
+    try:
+        return bool(sys._getframe(sys.getrecursionlimit() // 4))
+    except ValueError:
+        return False
 
 
 def _is_made_per_instance(kind: type) -> bool:

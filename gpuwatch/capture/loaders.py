@@ -1,30 +1,27 @@
-"""Records each DataLoader's settings, epochs and batches, and what its workers do with their time."""
+"""Records each DataLoader's settings, epochs and batches."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import math
 import multiprocessing
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
+from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
+from gpuwatch.capture.cpu import CpuUse
 from gpuwatch.capture.identities import Identities
 from gpuwatch.capture.marks import Counter, Marks
 from gpuwatch.capture.patches import watch_calls
-from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.stacks import Stacks
+from gpuwatch.capture.tensors import device_of, named_tensors
 from gpuwatch.recording.facts import NONE, Loader
 
 PROBE = "data loaders"
-_EARLY_SECONDS, _LATER_PERIOD = 30.0, 5.0
 _REMEMBERED_DATASETS = 256
 
 
@@ -42,13 +39,11 @@ class Loaders:
         self._iterators: dict[int, tuple[weakref.ref[Any], Followed]] = {}
         self._built_at: dict[int, int] = {}  # by the dataset's id
         self._numbers = itertools.count()
-        self._workers: dict[int, tuple[psutil.Process, float, float]] = {}  # with its CPU seconds and bytes read
-        self._polled, self._own_seconds = now(), time.process_time()
+        self._cpu = CpuUse(recorder)
         self.on_batch: Callable[[Followed, Any, Any], object] | None = None
         watch_calls(recorder, PROBE, DataLoader, "__init__", after=self._built)
         watch_calls(recorder, PROBE, DataLoader, "__iter__", before=self._epoch_begins, after=self._iterating)
         watch_calls(recorder, PROBE, _BaseDataLoaderIter, "__next__", after=self._yielded)
-        recorder.before_flush("CPU use", self._poll_cpu)
 
     def _of_iterator(self, iterator: Any) -> Followed | None:
         entry = self._iterators.get(id(iterator))
@@ -58,7 +53,9 @@ class Loaders:
         def make() -> Followed:
             return Followed(Loader(id=next(self._numbers), stack=stack, loop_stack=NONE))
 
-        return self._loaders.assign(loader, (stack, type(loader.dataset).__name__), make)
+        followed = self._loaders.assign(loader, (stack, type(loader.dataset).__name__), make)
+        followed.fact.built += 1
+        return followed
 
     def _built(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: None) -> None:
         stack, dataset = self._stacks.here(), id(args[0].dataset)
@@ -75,7 +72,7 @@ class Loaders:
         fact = followed.fact
         sampler = getattr(loader.batch_sampler, "sampler", None)
         context = loader.multiprocessing_context or multiprocessing
-        fact.dataset = type(loader.dataset).__name__
+        fact.dataset, fact.iterable = type(loader.dataset).__name__, isinstance(loader.dataset, IterableDataset)
         fact.sampler = type(loader.sampler if sampler is None else sampler).__name__
         batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         fact.batch_size = batch_size if isinstance(batch_size, int) else None
@@ -93,36 +90,17 @@ class Loaders:
             alive = {key: entry for key, entry in list(self._iterators.items()) if entry[0]() is not None}
             self._iterators = alive | {id(iterator): (weakref.ref(iterator), followed)}
             for worker in getattr(iterator, "_workers", ()):
-                with contextlib.suppress(psutil.Error):
-                    self._workers.setdefault(worker.pid, (psutil.Process(worker.pid), 0.0, 0.0))
+                self._cpu.follow(worker.pid)
 
     def _yielded(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any) -> None:
         followed = self._of_iterator(args[0])
         if followed and followed.batches:
+            if not followed.batches.flushed and not followed.batches.times:
+                followed.fact.yields_gpu_tensors = any(device_of(tensor) >= 0 for _, tensor in named_tensors(batch))
+                self._recorder.update(followed.fact)
             followed.batches.mark()
             if self.on_batch:
                 self.on_batch(followed, args[0], batch)
-
-    def _poll_cpu(self) -> None:
-        elapsed = now() - self._polled
-        if elapsed < (0.2 if now() - self._recorder.process.started < _EARLY_SECONDS else _LATER_PERIOD):
-            return
-        seconds = read = on_disk = workers = 0.0
-        for pid, (process, seconds_before, read_before) in list(self._workers.items()):
-            try:
-                with process.oneshot():
-                    seconds_now = sum(process.cpu_times()[:2])
-                    on_disk += process.status() == psutil.STATUS_DISK_SLEEP
-                    read_now = process.io_counters().read_bytes if hasattr(process, "io_counters") else math.nan
-            except (psutil.Error, ValueError):
-                del self._workers[pid]
-                continue
-            self._workers[pid] = process, seconds_now, read_now
-            seconds, read, workers = seconds + seconds_now - seconds_before, read + read_now - read_before, workers + 1
-        own = time.process_time()
-        row = now(), (own - self._own_seconds) / elapsed, int(workers), seconds / elapsed, on_disk, read / elapsed
-        self._recorder.rows["cpu"].append(row)
-        self._polled, self._own_seconds = now(), own
 
 
 def _start_method(context: Any) -> str:

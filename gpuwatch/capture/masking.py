@@ -2,62 +2,112 @@
 
 from __future__ import annotations
 
+import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpuwatch.recording.format import MASK
 
 # A whole word of a name, so that `tokenizer`, `max_tokens` and `monkey` are no secrets.
 _SECRET_WORD = re.compile(
-    r"(?:^|_)(?:token|secrets?|passw(?:or)?d|pass(?:phrase)?|pwd|credentials?|auth|authorization|apikey|key|sig|"
-    r"signature|cookie|dsn|webhook|pat)(?:_|$)"
+    r"(?:passw(?:or)?d|secrets?|token|apikey|(?:^|_)(?:pass(?:phrase)?|pwd|credentials?|auth|authorization|key|sig|"
+    r"signature|cookie|dsn|webhook|pat|login))(?:_|$)"
 )
 _HARMLESS = re.compile(
     r"(?:^|_)(?:(?:pad|eos|bos|unk|cls|sep|mask|start|end|image|special|per|next)_token|token_(?:ids?|type|dim|len)|"
-    r"(?:label|text|image|input|target|metric|sort|data|cache|monitor)_key|key_(?:dim|size|padding)|"
+    r"(?:label|text|image|input|target|metric|sort|data|cache|monitor)_key|key_(?:dim|size|padding|error)|"
     r"(?:forward|backward|first|second)_pass)(?:_|$)"
 )
 _ALWAYS = re.compile(
     r"(?<=://)[^/\s'\"]+(?=@)"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|xox[a-z]-[\w-]{10,}|"
-    r"A[KS]IA[A-Z0-9]{16})"
+    r"|\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|xox[a-z]-[\w-]{10,})"
+    r"|\bA[KS]IA[A-Z0-9]{16}"
+    r"|(?<=['\"])(?=[A-Za-z]*\d)[A-Za-z0-9]{32,}(?=['\"])"
 )
-_NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
-_IN_COMMAND = re.compile(_NAME + r"(?:=|(?P<space> +))(?P<value>[^\s'\"&-][^\s'\"&]*)")
-_QUOTED = re.compile(
-    _NAME
-    + (
-        r"['\"]?\]?(?:: ?\w+)?(?: *[=:] *|(?P<space> +)|"
-        r"(?P<comma>, *)(?:default=)?)[rbf]?(?P<quote>['\"])(?P<value>[^'\"\n]+)(?P=quote)"
-    )
+_NAMED_VALUE = re.compile(
+    r"(?<![\w.-])(?P<name>[\w.-]{1,80})['\"]?\]?(?P<link> *= *|: *| +)[rbf]?"
+    r"(?:(?P<quote>['\"])(?P<quoted>[^'\"\n]+)(?P=quote)|(?P<bare>[^\s'\"&=-][^\s'\"&]*))"
 )
-_PLAIN_WORDS = re.compile(r"[A-Za-z_ .-]*")
 
 
 def _is_secret(name: str) -> bool:
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return bool(_SECRET_WORD.search(words)) and not _HARMLESS.search(words)
-
-
-def _mask_values(pattern: re.Pattern[str], text: str, is_code: bool) -> str:
-    position = 0
-    while match := pattern.search(text, position):
-        name, groups = match["name"], match.groupdict()
-        # In code, `token=token` names a variable and ("key", "value") is a pair of words.
-        literal = not is_code or name.startswith("-") or text[: match.start()].endswith(("?", "&")) or "comma" in groups
-        assigned = name.startswith("-") if groups.get("space") else True
-        wordy = groups.get("comma") and not name.startswith("-") and _PLAIN_WORDS.fullmatch(match["value"])
-        if literal and assigned and not wordy and _is_secret(name):
-            text = text[: match.start("value")] + MASK + text[match.end("value") :]
-        position = match.end("name")
-    return text
+    return " " not in name and bool(_SECRET_WORD.search(words)) and not _HARMLESS.search(words)
 
 
 def mask_text(text: str, is_code: bool = False) -> str:
     """Also makes the text valid Unicode: a path or an argument may hold any bytes."""
-    text = _ALWAYS.sub(MASK, text.encode(errors="replace").decode())
-    return _mask_values(_IN_COMMAND, _mask_values(_QUOTED, text, is_code), is_code)
+    text = text.encode(errors="replace").decode()
+    text, position = _ALWAYS.sub(MASK, _mask_literals(text) if is_code else text), 0
+    while match := _NAMED_VALUE.search(text, position):
+        name, link, value = match["name"], match["link"], "quoted" if match["quote"] else "bare"
+        # In code, `token=token` passes a variable on. Only an option, a URL or a shell's NAME=value holds the secret.
+        in_shell = link == "=" and (name.isupper() or text[match.start() - 1 : match.start()] in ("?", "&"))
+        is_literal = name.startswith("-") or (not link.isspace() and (value == "quoted" or not is_code or in_shell))
+        if is_literal and _is_secret(name):
+            text = text[: match.start(value)] + MASK + text[match.end(value) :]
+        position = match.end("name")
+    return text
+
+
+def _mask_literals(code: str) -> str:
+    """Masks every string that the code gives to a secret's name. Lines keep their numbers."""
+    if not re.search(r"['\"]", code):
+        return code
+    try:
+        # With no backslash there is no invalid escape to warn of, and every position stays as it is.
+        tree = ast.parse(re.sub(r"\\[ -~]", "__", code))
+    except (SyntaxError, ValueError, RecursionError):
+        return code
+    secrets = {node for name, value in _named_values(tree) if _is_secret(name) for node in _strings(value)}
+    lines = code.encode().split(b"\n")
+    for node in sorted(secrets, key=lambda each: (each.lineno, each.col_offset), reverse=True):
+        first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+        quote = '"""' if last > first else lines[first][: node.end_col_offset][-1:].decode()
+        masked = (quote + MASK + "\n" * (last - first) + quote).encode()
+        lines[first : last + 1] = (lines[first][: node.col_offset] + masked + lines[last][node.end_col_offset :]).split(
+            b"\n"
+        )
+    return b"\n".join(lines).decode()
+
+
+def _named_values(tree: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    def name_of(node: ast.AST | None) -> str:
+        node = node.slice if isinstance(node, ast.Subscript) else node
+        name = getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "value", None)
+        return name if isinstance(name, str) else ""
+
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            yield from ((name_of(target), node.value) for target in node.targets)
+        elif isinstance(node, (ast.AnnAssign, ast.NamedExpr)) and node.value:
+            yield name_of(node.target), node.value
+        elif isinstance(node, ast.keyword):
+            yield node.arg or "", node.value
+        elif isinstance(node, ast.Dict):
+            yield from zip(map(name_of, node.keys), node.values, strict=True)
+        elif isinstance(node, ast.arguments):
+            yield from zip((each.arg for each in node.args[::-1]), node.defaults[::-1], strict=False)
+        elif isinstance(node, ast.Call) and node.args:
+            # As in login("..."), setdefault("API_KEY", "...") and add_argument("--token", default="...").
+            yield from ((name_of(node.func), argument) for argument in node.args)
+            defaults = [keyword.value for keyword in node.keywords if keyword.arg == "default"]
+            if isinstance(node.args[0], ast.Constant):
+                yield from ((name_of(node.args[0]), value) for value in (*node.args[1:], *defaults))
+
+
+def _strings(node: ast.AST) -> Iterator[ast.expr]:
+    """But not those that only say where a secret is kept, as in os.environ["API_KEY"]."""
+    if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and isinstance(node.value, (str, bytes))):
+        value = getattr(node, "value", None)
+        if not (
+            isinstance(value, str) and (not value or (re.fullmatch(r"[A-Z_]+|-[\w-]+", value) and _is_secret(value)))
+        ):
+            yield node
+    elif not isinstance(node, (ast.Lambda, ast.Subscript)):
+        for child in ast.iter_child_nodes(node):
+            yield from _strings(child)
 
 
 def mask_command(command: Iterable[str]) -> list[str]:
@@ -68,8 +118,9 @@ def mask_command(command: Iterable[str]) -> list[str]:
         named_secret = bool(re.fullmatch(r"[\w.+-]+", name)) and _is_secret(name)
         if secret_follows and not word.startswith("--"):
             masked.append(MASK)
+        elif equals and named_secret and masked[-1:] != ["-c"]:
+            masked.append(f"{name}={MASK}")
         else:
-            is_shell_command = " " in word and not word.startswith("-") and masked[-1:] == ["-c"]
-            masked.append(f"{name}={MASK}" if equals and named_secret and not is_shell_command else mask_text(word))
+            masked.append(mask_text(word))
         secret_follows = word.startswith("-") and named_secret and not equals
     return masked

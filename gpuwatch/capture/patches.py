@@ -77,9 +77,17 @@ def replace(recorder: Recorder, owner: Any, name: str, value: Any) -> Callable[[
 
 
 def watch_calls(
-    recorder: Recorder, probe: str, owner: Any, name: str, before: Before | None = None, after: After | None = None
+    recorder: Recorder,
+    probe: str,
+    owner: Any,
+    name: str,
+    before: Before | None = None,
+    after: After | None = None,
+    at_end: Callable[[], object] | None = None,
 ) -> Callable[[], None]:
+    """`after` follows a call that returned; `at_end` follows any."""
     original = getattr(owner, name)
+    on_end = at_end and quietly(recorder, probe, at_end)
     on_entry = before and quietly(recorder, probe, before)
     on_return = after and quietly(recorder, probe, after)
 
@@ -97,6 +105,9 @@ def watch_calls(
         except BaseException as error:
             drop_own_frame(error)
             raise
+        finally:
+            if on_end:
+                on_end()
 
     never_compile(watched)
     return replace(recorder, owner, name, watched)

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from gpuwatch import __version__
 from gpuwatch.capture.masking import mask_command, mask_text
@@ -63,9 +63,16 @@ def describe_process(
     )
 
 
+def _shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
 def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
+    return hasattr(_shell(), "kernel")
+
+
+def cell_number(path: str) -> int | None:
+    return getattr(_shell().compile, "_filename_map", {}).get(path) if _shell() else None
 
 
 def cgroup_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:

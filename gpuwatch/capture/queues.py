@@ -16,6 +16,7 @@ from gpuwatch.recording.format import PROBED_DEVICES
 
 PROBE = "the GPU queue"
 _RELAXED_CAPTURE_MODE = 2
+_BLOCKING_STREAM_CAPTURES = 906  # CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 _MAX_SIDE_STREAMS = 4
 
 
@@ -33,7 +34,8 @@ class Driver:
 
     def is_capturing(self, stream: int) -> bool:
         status = ctypes.c_int()
-        return bool(self._library.cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status)) or status.value)
+        code = self._library.cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
+        return bool(status.value) if code == 0 else code == _BLOCKING_STREAM_CAPTURES or stream != 0
 
 
 class Queues:
@@ -44,8 +46,9 @@ class Queues:
         self._side: dict[int, dict[int, Any]] = {}
         self._asking = threading.Lock()
         self._capturing = False
+        self._current: int | None = None
         watch_calls(recorder, PROBE, torch.cuda.CUDAGraph, "capture_begin", before=self._capture_begins)
-        watch_calls(recorder, PROBE, torch.cuda.CUDAGraph, "capture_end", after=self._capture_ended)
+        watch_calls(recorder, PROBE, torch.cuda.CUDAGraph, "capture_end", at_end=self._capture_ended)
 
     def note_current_streams(self) -> None:
         """On the training thread, since each thread has its own current streams."""
@@ -61,17 +64,21 @@ class Queues:
         asked = empty = 0
         with self._asking:
             for index in () if self._capturing else self._devices.with_context:
-                if index < PROBED_DEVICES:
+                if index < PROBED_DEVICES and (is_empty := self._is_empty(index)) is not None:
                     asked |= 1 << index
-                    empty |= self._is_empty(index) << index
+                    empty |= is_empty << index
         return asked, empty
 
-    def _is_empty(self, index: int) -> bool:
+    def _is_empty(self, index: int) -> bool | None:
         if self._driver is None:
             self._driver = Driver()
             self._driver.relax_this_thread()
-            # A new thread starts on device 0, where going back after a query could create a context.
+        # A new thread starts on device 0, where going back after a query could create a context.
+        if index != self._current:
             torch.cuda.set_device(index)
+            self._current = index
+        if self._driver.is_capturing(0):  # a capture that torch did not begin; asking the default stream would end it
+            return None
         if index not in self._default:
             self._default[index] = torch.cuda.default_stream(index)
         side = self._side.get(index, {}).items()
@@ -82,5 +89,5 @@ class Queues:
         if self._asking.acquire(timeout=1):  # lets a query in flight end
             self._asking.release()
 
-    def _capture_ended(self, *_: object) -> None:
+    def _capture_ended(self) -> None:
         self._capturing = False

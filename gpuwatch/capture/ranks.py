@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
+import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +20,7 @@ from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.reductions import Reducing
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import bytes_of, named_tensors
-from gpuwatch.capture.wrappers import Wrappers, ranks_of
+from gpuwatch.capture.wrappers import Tracked, Wrappers, ranks_of
 from gpuwatch.recording.facts import Rank, Traffic
 
 PROBE = "collectives"
@@ -44,7 +46,7 @@ class Ranks:
         self._recorder, self._stacks, self._marks = recorder, stacks, marks
         self._wrappers, self._reducing, self._on_join = wrappers, reducing, on_join
         self._counters: dict[tuple[str, str], Counter] = {}
-        self._reduces_in_backward: Any = None
+        self._armed: dict[Tracked, Any] = {}  # the wrappers that the next backward pass reduces for, and their groups
         self._attached = False
         watch_calls(recorder, PROBE, dist.distributed_c10d, "_update_default_pg", after=self._joined)
         recorder.guard(PROBE, self._joined)()
@@ -88,14 +90,13 @@ class Ranks:
         tracked = self._wrappers.of(wrapper)
         self._wrappers.count_call(tracked)
         if torch.is_grad_enabled() and wrapper.require_backward_grad_sync:
-            self._reduces_in_backward = wrapper.process_group
-            self._reducing.armed(tracked)
+            self._armed[tracked] = weakref.ref(wrapper.process_group)
 
     def _forward_prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         wrapper = args[0]
-        if not (wrapper.device_ids or wrapper.device_type == "cuda") or self._reduces_in_backward is None:
+        if not (wrapper.device_ids or wrapper.device_type == "cuda") or not self._armed:
             return
-        passes = self._reducing.passes(self._wrappers.of(wrapper))
+        passes = self._reducing.passes(self._wrappers.of(wrapper)) + 1
         if passes in _TIMED_CALLS or (passes > _TIMED_EVERY and passes % _TIMED_EVERY == 1):
             timing = wrapper._get_ddp_logging_data()
             if seconds := timing.get("backward_comm_time", 0) / 1e9:
@@ -107,7 +108,11 @@ class Ranks:
         self._arrive(args[0].process_group, "buffers")
 
     def _backward_begins(self, *_: object) -> None:
-        # Compiling traces a backward pass of its own, on the ranks that miss the cache.
-        if self._reduces_in_backward is not None and not torch.compiler.is_compiling():
-            group, self._reduces_in_backward = self._reduces_in_backward, None
-            self._arrive(group, "gradients")
+        # autograd.grad() comes through here too, and reduces nothing.
+        callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        if self._armed and next(f for f in callers if f.f_globals is vars(torch.autograd)).f_code.co_name == "backward":
+            armed, self._armed = self._armed, {}
+            for tracked in armed:
+                self._reducing.reduces(tracked)
+            if group := next(iter(armed.values()))():
+                self._arrive(group, "gradients")

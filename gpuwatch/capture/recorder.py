@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
+import itertools
 import signal
 import threading
 import traceback
@@ -20,6 +22,7 @@ from gpuwatch.recording.writer import Row, Writer
 
 T = TypeVar("T")
 FLUSH_SECONDS = 1.0
+_EARLY_FLUSHES, _LATER_EVERY = 30, 5
 _JOIN_SECONDS = 1.0
 _WRITING = "the recording"
 
@@ -34,7 +37,7 @@ class Recorder:
         self._changed: dict[int, Fact] = {}
         self._collectors: list[Callable[[], object]] = []
         self._undo: list[Callable[[], object]] = []
-        self._threads: list[tuple[str, threading.Thread]] = []
+        self._threads: list[tuple[str, threading.Event]] = []  # each with the sign that it has ended
         self._stopping = threading.Event()
         self._flushing = threading.Lock()
         self._writer = Writer(run, process)
@@ -54,6 +57,16 @@ class Recorder:
 
     def before_flush(self, probe: str, collect: Callable[[], object]) -> None:
         self._collectors.append(self.guard(probe, collect))
+
+    def poll(self, probe: str, collect: Callable[[], object]) -> None:
+        """Before every flush at first, then before every few, and before the last."""
+        flushes = itertools.count()
+
+        def when_due() -> None:
+            if (number := next(flushes)) < _EARLY_FLUSHES or number % _LATER_EVERY == 0 or self.closing:
+                collect()
+
+        self.before_flush(probe, when_due)
 
     def on_close(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
@@ -79,12 +92,23 @@ class Recorder:
             self.failed.add(probe)
             why = mask_text(why)[:300]
             self.add(Missing(what=probe, why=f"it failed {now() - self.process.started:.0f} s into the run: {why}"))
-            say(f"{probe} will be incomplete ({why}). The training is not affected.")
+            say(f"{probe} will be incomplete ({why}).")
 
     def spawn(self, probe: str, loop: Callable[[], object]) -> None:
-        thread = threading.Thread(target=self.guard(probe, loop), name=f"gpuwatch: {probe}", daemon=True)
-        self._threads.append((probe, thread))
-        thread.start()
+        ended = threading.Event()
+
+        def run() -> None:
+            # A signal that the script blocks must wait for it, and not be taken by this thread.
+            if hasattr(signal, "pthread_sigmask"):
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
+            try:
+                self.guard(probe, loop)()
+            finally:
+                ended.set()
+
+        self._threads.append((probe, ended))
+        # Not a threading.Thread, or a script that joins all its threads would wait for this one for ever.
+        _thread.start_new_thread(run, ())
 
     def sleep(self, seconds: float) -> bool:
         """For a probe's own thread. Returns False once it should end."""
@@ -115,11 +139,9 @@ class Recorder:
             return
         ended = ended or Ended(time=now())
         self._stopping.set()
-        for probe, thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(_JOIN_SECONDS)
-                if thread.is_alive():
-                    self.fail(probe, "a call did not return")
+        for probe, thread_ended in self._threads:
+            if not thread_ended.wait(_JOIN_SECONDS):
+                self.fail(probe, "a call did not return")
         self.add(ended)
         self.flush()
         if self.guard(_WRITING, self._writer.restore)():

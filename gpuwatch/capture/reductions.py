@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter as Tally
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch import nn
 from torch.optim.optimizer import Optimizer
 
 from gpuwatch.capture.marks import Counter
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.steps import parameters_of
+from gpuwatch.capture.tensors import bytes_of
 from gpuwatch.capture.wrappers import Tracked
 from gpuwatch.recording.facts import Reductions
 
@@ -19,11 +23,19 @@ PROBE = "gradient reductions"
 _METRIC_BYTES = 256
 
 
+class _Totals(NamedTuple):
+    passes: int  # of the optimizer's wrappers
+    reduced_bytes: int
+    large_exchanges: int
+    unseen: int  # collectives that did not come from Python
+
+
 @dataclass
 class _Watched:
     fact: Reductions
     wrappers: list[Tracked]
-    totals: tuple[int, ...]
+    sharded: bool
+    totals: _Totals
 
 
 class Reducing:
@@ -34,8 +46,8 @@ class Reducing:
         self._exchanges = self._large_exchanges = self._reduced_bytes = 0
         self.wrappers_are_visible = True  # not where Dynamo may have traced their calls away
 
-    def armed(self, wrapper: Tracked) -> None:
-        """This DDP will reduce in the next backward pass."""
+    def reduces(self, wrapper: Tracked) -> None:
+        """A backward pass begins in which this DDP reduces."""
         self._passes[wrapper] += 1
 
     def passes(self, wrapper: Tracked) -> int:
@@ -52,33 +64,41 @@ class Reducing:
             return
         watched = self._watched.get(counter.fact.id)
         if watched is None:
-            wrappers = self._wrappers_of(optimizer)
-            self._watched[counter.fact.id] = _Watched(Reductions(id=counter.fact.id), wrappers, self._totals(wrappers))
+            self._watched[counter.fact.id] = self._watch(optimizer, Reductions(id=counter.fact.id))
             return
-        if watched.fact.unreduced:  # the model may have been wrapped anew
-            watched.wrappers += [each for each in self._new_wrappers(watched) if _holds(each, optimizer)]
-        totals = self._totals(watched.wrappers)
-        passes, reduced_bytes, large, unseen = (a - b for a, b in zip(totals, watched.totals, strict=True))
-        if watched.wrappers and self.wrappers_are_visible:
-            reduced = passes or reduced_bytes >= counter.fact.parameter_bytes / 2
-        else:
-            reduced = passes or large or unseen > 0 or reduced_bytes >= counter.fact.parameter_bytes / 2
-        fact, watched.totals = watched.fact, totals
+        totals, fact = self._totals(watched.wrappers), watched.fact
+        reduced = self._was_reduced(watched, _Totals(*map(operator.sub, totals, watched.totals)), counter)
+        watched.totals = totals
         if fact.unreduced or not reduced:
             fact.longest_before = max(fact.longest_before, fact.unreduced if reduced else 0)
             fact.unreduced = 0 if reduced else fact.unreduced + 1
             self._recorder.update(fact)
+        if fact.unreduced == 1:  # the model may have been wrapped anew
+            self._watched[counter.fact.id] = self._watch(optimizer, fact)
 
-    def _new_wrappers(self, watched: _Watched) -> list[Tracked]:
-        return [each for each in self._passes if each not in watched.wrappers]
+    def _was_reduced(self, watched: _Watched, since: _Totals, counter: Counter) -> bool:
+        outside = watched.fact.outside_bytes
+        if since.reduced_bytes >= (outside or counter.fact.parameter_bytes) / 2:
+            return True
+        if watched.sharded or not self.wrappers_are_visible or not (watched.wrappers or outside):
+            return bool(since.passes or since.large_exchanges or since.unseen > 0)
+        # Parameters beside a DDP may be sharded on purpose, and then activations are exchanged for them.
+        return bool(since.large_exchanges if outside else since.passes)
 
-    def _wrappers_of(self, optimizer: Optimizer) -> list[Tracked]:
-        distributed = (each for each in self._wrappers if each.fact.kind == "DistributedDataParallel")
-        return [each for each in distributed if _holds(each, optimizer)]
+    def _watch(self, optimizer: Optimizer, fact: Reductions) -> _Watched:
+        instances: dict[Tracked, Any] = {each: each.instance() for each in self._wrappers if each.fact.ranks}
+        held = {each: set(map(id, ddp.parameters())) for each, ddp in instances.items() if ddp is not None}
+        parameters = parameters_of(optimizer)
+        wrappers = [each for each, ids in held.items() if not ids.isdisjoint(map(id, parameters))]
+        outside = [p for p in parameters if not any(id(p) in ids for ids in held.values()) and p.grad is not None]
+        # An optimizer may step copies of a DDP's parameters, such as float32 masters.
+        fact.outside_bytes = bytes_of(p for p in outside if not _is_copy(p, instances.values())) if held else 0
+        sharded = any(type(parameter) is not nn.Parameter for parameter in parameters)
+        return _Watched(fact, wrappers, sharded, self._totals(wrappers))
 
-    def _totals(self, wrappers: list[Tracked]) -> tuple[int, ...]:
+    def _totals(self, wrappers: list[Tracked]) -> _Totals:
         passes = sum(self._passes[wrapper] for wrapper in wrappers)
-        return passes, self._reduced_bytes, self._large_exchanges, self._all_collectives() - self._exchanges
+        return _Totals(passes, self._reduced_bytes, self._large_exchanges, self._all_collectives() - self._exchanges)
 
     def _all_collectives(self) -> int:
         """The backends' own counts, which include what C++ and compiled code launch."""
@@ -87,8 +107,9 @@ class Reducing:
         return sum(backend._get_sequence_number_for_group() for backend in backends.values())
 
 
-def _holds(wrapper: Tracked, optimizer: Optimizer) -> bool:
-    instance: Any = wrapper.instance()
-    return instance is not None and not set(map(id, parameters_of(optimizer))).isdisjoint(
-        map(id, instance.parameters())
+def _is_copy(parameter: Any, wrappers: Iterable[Any]) -> bool:
+    """Of a parameter of lower precision, going by its shape or its being flat."""
+    originals = (each for ddp in wrappers if ddp is not None for each in ddp.parameters())
+    return any(
+        each.dtype != parameter.dtype and parameter.shape in (each.shape, (parameter.numel(),)) for each in originals
     )

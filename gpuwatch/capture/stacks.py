@@ -18,6 +18,7 @@ from pathlib import Path
 from types import CodeType, FrameType, TracebackType
 
 from gpuwatch.capture.masking import mask_text
+from gpuwatch.capture.process import cell_number
 from gpuwatch.capture.recorder import drain
 from gpuwatch.recording.facts import NONE, Fact, Frame, Source
 from gpuwatch.recording.writer import Row
@@ -121,6 +122,7 @@ class Stacks:
                 newline="\r\n" if b"\r\n" in saved else "\n",
                 ends_in_newline=saved.endswith(b"\n"),
                 byte_order_mark=saved.startswith(codecs.BOM_UTF8),
+                cell=cell_number(path),
             )
         ]
 
@@ -150,7 +152,9 @@ def _describe(code: CodeType, instruction: int) -> Frame:
     operation = dis.opname[code.co_code[instruction]]
     known_by_name = (path.startswith(_STDLIB) and "-packages" not in path) or f"{os.sep}torch{os.sep}" in path
     user = is_user_file(path)
-    text, whole_line = _expression(code, instruction, line) if user or not known_by_name else ("", False)
+    entering = operation == "RESUME" or not instruction
+    needs_text = (user or not known_by_name) and not entering
+    text, whole_line = _expression(code, instruction, line) if needs_text else ("", False)
     return Frame(
         file=mask_text(path),
         line=line,
@@ -158,7 +162,7 @@ def _describe(code: CodeType, instruction: int) -> Frame:
         user=user,
         code=mask_text(text, is_code=True)[:400],
         whole_line=whole_line,
-        entering=operation == "RESUME" or not instruction,
+        entering=entering,
         tests_truth=operation in ("TO_BOOL", "UNARY_NOT")
         or (operation.endswith(("IF_TRUE", "IF_FALSE")) and "BACKWARD" not in operation),
     )

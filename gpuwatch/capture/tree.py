@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import math
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from gpuwatch.capture.masking import mask_text
 from gpuwatch.capture.patches import is_tracing, never_compile, quietly
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.stacks import Stacks
-from gpuwatch.capture.tensors import bytes_of
+from gpuwatch.capture.tensors import bytes_of, shape_of
 from gpuwatch.recording.facts import NONE, Module
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Known:
     fact: Module
     parent: Known | None = None
     holder: Tracked | None = None  # the latest wrapper built around it
+    work_per_element: float = 1.0  # of its input
     subtree_bytes: int = 0  # of parameters, its children's too
     sites: dict[tuple[int, ...], int] = field(default_factory=dict)
 
@@ -137,7 +139,7 @@ class Tree:
             parameter_bytes=bytes_of(module._parameters.values()),
         )
         self._recorder.add(fact)
-        return Known(fact, parent)
+        return Known(fact, parent, work_per_element=_work_per_element(module))
 
     def _adopt(self, child: Known, parent: Known, name: str) -> None:
         ancestor: Known | None = parent
@@ -146,6 +148,14 @@ class Tree:
         if ancestor is None:
             child.parent, child.fact.parent, child.fact.name = parent, parent.fact.id, mask_text(name)
             self._recorder.update(child.fact)
+
+
+def _work_per_element(module: nn.Module) -> float:
+    """Multiplications, as a matrix product or a convolution has them. A lookup only reads one row."""
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+        return module.embedding_dim
+    shapes = (shape_of(each) or [] for each in module._parameters.values() if each is not None)
+    return max(sum(math.prod(shape) / max(shape[1], 1) for shape in shapes if len(shape) > 1), 1.0)
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:

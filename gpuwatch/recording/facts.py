@@ -77,6 +77,7 @@ class Source(Fact):
     newline: str = "\n"  # as the file has them
     ends_in_newline: bool = True
     byte_order_mark: bool = False
+    cell: int | None = None  # a notebook's number for it
 
 
 class Frame(Fact, frozen=True):  # type: ignore[misc]  # msgspec allows this; dataclasses do not
@@ -281,6 +282,9 @@ class Loader(Fact):
     persistent: bool = False
     pinned: bool = False
     spawns: bool = False
+    iterable: bool = False
+    yields_gpu_tensors: bool = False
+    built: int = 0  # how many loaders that line has made
 
 
 class Compile(Fact):
@@ -324,6 +328,7 @@ class Reductions(Fact):
     id: int  # its Series
     unreduced: int = 0  # the latest steps in a row with no reduction before them
     longest_before: int = 0  # the longest such streak that a reduction ended
+    outside_bytes: int = 0  # of trained parameters that no DDP holds, in a process that has one
 
 
 class Traffic(Fact):

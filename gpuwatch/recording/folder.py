@@ -86,6 +86,25 @@ def claim(run: Path, name: str) -> bool:
     return True
 
 
+def refresh(run: Path, name: str) -> None:
+    (recording_folder(run) / name).touch()
+
+
+def age(marker: Path) -> float:
+    """By the file system's clock, which may be another machine's."""
+    clock = marker.with_name("clock")
+    clock.touch()
+    return clock.stat().st_mtime - marker.stat().st_mtime
+
+
+def take_over(run: Path, name: str, seconds: float) -> bool:
+    """Claims what a process that was killed has not refreshed for that long."""
+    abandoned = age(recording_folder(run) / name) > seconds
+    if abandoned:
+        refresh(run, name)
+    return abandoned
+
+
 def release(run: Path, name: str) -> None:
     (recording_folder(run) / name).unlink(missing_ok=True)
 

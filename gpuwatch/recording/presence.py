@@ -23,7 +23,7 @@ class Presence:
 
     def refresh(self) -> None:
         with contextlib.suppress(OSError):  # the writer reports trouble with the folder
-            (folder.recording_folder(self._run) / self._name).touch()
+            folder.refresh(self._run, self._name)
 
     def leave(self, at_once: bool = False) -> bool:
         """Returns whether this process should give the verdict: the last to leave, or the first that cannot wait."""
@@ -40,7 +40,7 @@ class Presence:
 def anyone_live(run: Path) -> bool:
     for marker in folder.claims(run, _LIVE):
         with contextlib.suppress(FileNotFoundError):
-            if time.time() - marker.stat().st_mtime < _STALE_SECONDS:
+            if folder.age(marker) < _STALE_SECONDS:
                 return True
     return False
 

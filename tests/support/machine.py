@@ -145,10 +145,12 @@ class Machine:
 
 def _attach_bare_queue():
     from gpuwatch.capture.devices import Devices
+    from gpuwatch.capture.mask import Mask
     from gpuwatch.capture.queues import Queues
 
     Devices.find_contexts = lambda devices, blame=None: devices.context_made(0, -1)
     Devices._poll_memory = Queues.note_current_streams = lambda self: None
+    Mask._note_read = lambda mask, stack: None  # a CUDA build would find no driver
     Queues._is_empty = lambda queues, index: _is_empty(index)
 
 

@@ -81,7 +81,7 @@ GIVES_WAY_TO = {
     "device-excluded": ("mask-too-late",),
     "device-order": ("mask-too-late",),
     "ranks-share-gpu": ("mask-too-late",),
-    "stray-context": ("mask-too-late",),
+    "stray-context": ("mask-too-late", "ranks-share-gpu"),
     "input-starved": ("cpu-limited",),
     "underfilled": ("straggler", "communication-bound", "launch-bound", "hang", "other-process"),
 }

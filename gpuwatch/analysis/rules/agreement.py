@@ -12,8 +12,8 @@ from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.rules.common import at, count_of, heaviest, ids
 from gpuwatch.analysis.rules.ranks import ranks_named
-from gpuwatch.analysis.rules.wrappers import call_the_wrapper, entry_into
-from gpuwatch.recording.facts import Draw, Loader, Reductions, Series
+from gpuwatch.analysis.rules.wrappers import call_the_wrapper, entry_into, wrapper_name
+from gpuwatch.recording.facts import NONE, Draw, Loader, Reductions, Series
 
 _FEWEST_UNREDUCED = 3
 
@@ -48,7 +48,7 @@ def ranks_same_data(evidence: Evidence) -> Iterator[Finding]:
     for program in evidence.job.ranks.values():
         group, loader = _data_parallel_group(program), _training_loader(evidence, program)
         draws = [draw for draw in program.log.all(Draw) if loader and draw.loader == loader.id]
-        if group and loader and len(draws) > 1:
+        if group and loader and len(draws) > 1 and _takes_whole_batches(program, loader):
             loaders[program] = loader, len(draws)
             indices = tuple(draw.indices for draw in draws)
             for position, checksums in enumerate(zip(*(draw.contents for draw in draws), strict=False)):
@@ -61,39 +61,55 @@ def ranks_same_data(evidence: Evidence) -> Iterator[Finding]:
     loader, batches = loaders[program]
     construction = syntax.call_at(program, loader.stack, "DataLoader")
     location = syntax.place(construction) or program.locate(loader.loop_stack)
-    if loader.sampler == "_InfiniteConstantSampler":
-        fix = (
-            f"`{loader.dataset}` is an iterable dataset, which no DistributedSampler can split: have it yield only "
-            "every rank's own share."
-        )
-    else:
-        fix = {
-            "accelerate": (
-                "Pass the DataLoader through `accelerator.prepare()`, which does the work of a DistributedSampler."
-            ),
-            "lightning": (
-                "Leave Lightning's `use_distributed_sampler=True`, or give the DataLoader a `DistributedSampler`."
-            ),
-        }.get(
-            framework_of(program),
-            "Give the DataLoader `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call "
-            "`sampler.set_epoch(epoch)` before each epoch.",
-        )
+    drawn = "contents" if loader.iterable else "indices and the same contents"
+    sampler = "an iterable dataset" if loader.iterable else f"a `{loader.sampler}`"
     yield Finding(
         id="ranks-same-data",
         severity="critical",
         devices=ids(board for each in same for board in evidence.hardware.used(each)),
         title=f"{words.sentence(ranks_named(same))} train on the same samples, so {copies} GPUs do the work of one.",
         evidence=[
-            f"Their first {batches} batches of `{loader.dataset}` had the same indices and the same contents.",
-            (
-                f"The DataLoader{at(location)} has a `{loader.sampler}`. DDP averages gradients, and does not split "
-                "the data."
-            ),
+            f"Their first {batches} batches of `{loader.dataset}` had the same {drawn}.",
+            f"The DataLoader{at(location)} has {sampler}. DDP averages gradients, and does not split the data.",
         ],
-        fix=fix,
+        fix=_how_to_share_out(program, loader),
         location=location,
         corrupts_training=True,
+    )
+
+
+def _takes_whole_batches(program: Program, loader: Loader) -> bool:
+    """A rank may pick its own share of a common loader, by slicing each batch or by skipping batches."""
+    batches = next(events for events in program.events_of("batch") if events.series.owner == loader.id)
+    forwards = max((events.total for events in program.events_of("forward")), default=batches.total)
+    shapes = [call.site.shape for call in program.calls if call.site.outermost and call.site.grad and call.site.shape]
+    size = loader.batch_size or 1
+    rows = max((size if size in shape else shape[0] for shape in shapes), default=size)
+    return forwards * rows >= 0.75 * batches.total * size
+
+
+def _how_to_share_out(program: Program, loader: Loader) -> str:
+    if loader.iterable:
+        return (
+            f"No DistributedSampler can split `{loader.dataset}`: have it yield only the share of the rank that "
+            "it is in."
+        )
+    if loader.sampler == "DistributedSampler":
+        return "Drop the DistributedSampler's `rank` and `num_replicas`: by default it takes each rank's own."
+    if loader.sampler not in ("RandomSampler", "SequentialSampler"):
+        return (
+            f"Seed the `{loader.sampler}` with the rank, or give it each rank's own share, as a "
+            "DistributedSampler would."
+        )
+    return {
+        "accelerate": (
+            "Pass the DataLoader through `accelerator.prepare()`, which does the work of a DistributedSampler."
+        ),
+        "lightning": "Leave Lightning's `use_distributed_sampler=True`, or give the DataLoader a `DistributedSampler`.",
+    }.get(
+        framework_of(program),
+        "Give the DataLoader `sampler=DistributedSampler(dataset)` in place of `shuffle`, and call "
+        "`sampler.set_epoch(epoch)` before each epoch.",
     )
 
 
@@ -134,11 +150,30 @@ def gradients_not_synced(evidence: Evidence) -> Iterator[Finding]:
             f"{words.count(count_of(bare), 'observed module call')} ran outside the wrapper, which was called "
             f"{words.times(wrapper.calls)}. Only DDP's own `forward()` sets up the all-reduce."
         )
-        fix = "Call the DDP wrapper, `model(...)`, in training, and move any other method's work into `forward()`."
+        name = wrapper_name(program, wrapper, entry)
+        fix = f"Call the DDP wrapper, `{name}(...)`, in training, and move any other method's work into `forward()`."
+    elif streak.outside_bytes:
+        outside = [
+            call
+            for call in program.calls
+            if call.site.wrapper == NONE and call.site.grad and program.has_weights(call.site.module)
+        ]
+        call = heaviest(outside)
+        location = program.locate(call.site.stack) if call else location
+        what = f"`{program.kind(call.site.module)}`" if call else "part of the model"
+        cause = f"{what} is trained outside any DDP wrapper"
+        facts = [
+            (
+                f"`{steps.label}` updates {words.size(streak.outside_bytes)} of parameters that no DDP holds, and "
+                "nothing "
+                f"else averaged their gradients in {words.count(streak.unreduced, 'step')}."
+            )
+        ]
+        fix = "Put every trained module inside a `DistributedDataParallel`: the same one, or one of its own."
     elif wrappers:
         cause, fix = (
             "DDP never reduces their gradients",
-            "Run the last backward pass before each step outside `no_sync()`.",
+            "End each step with a `loss.backward()` outside `no_sync()`. `torch.autograd.grad()` reduces nothing.",
         )
     else:
         cause = "nothing averages their gradients"

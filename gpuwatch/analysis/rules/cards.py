@@ -49,9 +49,8 @@ def throttled(evidence: Evidence) -> Iterator[Finding]:
             losses[board] = float(loss)
             why = words.listing(name for bit, name in _SLOWDOWNS.items() if (reasons[slowed] & bit).any())
             facts.append(
-                f"{board.title} reported {why} in {words.percent(slowed.sum() / loaded.sum())} of its readings "
-                "under load, "
-                f"at {low:,.0f} MHz against {normal:,.0f} MHz otherwise."
+                f"{board.title} reported {why} in {words.percent(slowed.sum() / loaded.sum())} of its readings under "
+                f"load, at {low:,.0f} MHz against {normal:,.0f} MHz otherwise."
             )
     if losses:
         loss = max(losses.values())

@@ -99,8 +99,7 @@ def host_sync(evidence: Evidence) -> Iterator[Finding]:
         [f"{reading} the host wait for the GPU, which then has nothing queued until the next launch.", *facts],
         stall.speedup,
         fix="Do the arithmetic on the GPU, over whole tensors, and read one result: `x.sum().item()` in place of a "
-        "loop of "
-        "`.item()`. Keep running totals as tensors, and read them only when you log.",
+        "loop of `.item()`. Keep running totals as tensors, and read them only when you log.",
         location=location,
     )
 
@@ -140,7 +139,7 @@ def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "checkpoint-stall")) is None:
         return
     program, samples, (_, location, facts) = stall.program, stall.samples, _where(stall)
-    saves = samples.occasions(stall.weights)
+    saves = len(samples.occasions(stall.weights))
     factor = int(np.ceil(stall.scope.share / (1 - min(stall.scope.share, 0.99)) / 0.02))
     interval = (
         f"every {words.count(factor * stall.steps / saves, 'step')}" if stall.steps else f"{factor} times less often"
@@ -188,7 +187,7 @@ def launch_bound(evidence: Evidence) -> Iterator[Finding]:
         kinds = words.listing((f"`{program.kind(module)}`" for module in modules), 3)
         facts.append(
             f"In forward, the host was mostly in {kinds} modules, first "
-            f"{words.listing(f'`{program.name(m)}`' for m in modules[:3])}."
+            f"{words.listing(f'`{program.label(m)}`' for m in modules[:3])}."
         )
     if call and call.site.shape:
         facts.append(f"The model's input has shape {words.shape(call.site.shape)}.")

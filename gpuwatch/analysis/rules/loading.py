@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -90,69 +91,105 @@ def _dataset_line(stall: Stall) -> list[str]:
     ]
 
 
+class _Advice(NamedTuple):
+    waiting_for: str
+    facts: list[str]
+    fix: str
+    changes: list[edits.Edit]
+    ceiling: float = math.inf  # of the speed-up that the cores allow
+
+
 def input_starved(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "input-starved")) is None:
         return
-    program, cores, (loop, loader) = stall.program, evidence.cores(stall.program), _loop_and_loader(stall)
-    location, speedup = program.location_of(loop), stall.speedup
-    changes: list[edits.Edit] = []
+    cores, (loop, loader) = evidence.cores(stall.program), _loop_and_loader(stall)
+    location = stall.program.location_of(loop)
     if loader is None:
-        what, facts = "data", _dataset_line(stall)
-        fix = "Prepare the batches ahead of the loop, in other processes."
-    elif not loader.workers:
-        what = "a DataLoader with no workers"
-        loading = stall.samples.seconds[(stall.samples.activity == Activity.DATA_LOADING) & stall.scope.rows].sum()
-        share = float(loading) / stall.seconds
-        workers = min(max(math.ceil(1.5 * share * speedup), 2), cores.for_workers)
-        speedup = min(speedup, workers / share)
-        facts = [
-            f"With `{setting(program, 'num_workers')}=0`, the training thread loads each batch of `{loader.dataset}` "
-            "itself, "
-            f"which takes {words.percent(share)} of its time.",
-            *_dataset_line(stall),
-            f"{_cores_phrase(cores)}.",
-        ]
-        where, changes = change_loader(program, loader, num_workers=workers)
-        fix = f"Pass {where}."
+        advice = _Advice("data", _dataset_line(stall), "Prepare the batches ahead of the loop, in other processes.", [])
+    elif loader.workers and (rebuilt := _rebuilding(stall.program, loader)):
+        advice = _Advice("a DataLoader that keeps starting over", [], rebuilt, [])
     else:
-        busy = cores.worker_load is None or cores.worker_load >= _BUSY_WORKER
-        needed = math.ceil(loader.workers * speedup * 1.2)
+        advice = (_with_workers if loader.workers else _without_workers)(stall, loader, cores)
+    yield stall.finding(
+        f"{at(location, 'at ')} waiting for {advice.waiting_for}".strip(),
+        [*advice.facts, f"{_cores_phrase(cores)}."],
+        min(stall.speedup, advice.ceiling),
+        fix=advice.fix,
+        location=location,
+        diff=edits.diff(advice.changes),
+    )
+
+
+def _without_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
+    program, samples = stall.program, stall.samples
+    share = float(samples.seconds[(samples.activity == Activity.DATA_LOADING) & stall.scope.rows].sum()) / stall.seconds
+    workers = min(max(math.ceil(1.5 * share * stall.speedup), 2), cores.for_workers)
+    fact = (
+        f"With `{setting(program, 'num_workers')}=0`, the training thread loads each batch of `{loader.dataset}` "
+        "itself, "
+        f"which takes {words.percent(share)} of its time."
+    )
+    fix, changes = _more_workers(program, loader, workers)
+    return _Advice("a DataLoader with no workers", [fact, *_dataset_line(stall)], fix, changes, workers / share)
+
+
+def _with_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
+    load = cores.worker_load
+    facts = [f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(load)} of a core."] * (
+        load is not None
+    )
+    if load is None or load >= _BUSY_WORKER:
+        state, most = "cannot keep up" if load is None else "are all busy", cores.for_workers
+        besides = f"Make an item of `{loader.dataset}` cheaper: decode once and cache, or augment on the GPU."
+    else:
         # Workers that only wait need no core of their own.
-        workers = min(needed, cores.for_workers if busy else 4 * math.ceil(cores.available))
-        speedup = min(speedup, workers / loader.workers)
-        if cores.worker_load is None:
-            what, facts, advice = "a DataLoader whose workers cannot keep up", [], "Making each item cheaper helps too."
-        elif busy:
-            what = "a DataLoader whose workers are all busy"
-            facts = [
-                (
-                    f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(cores.worker_load)} "
-                    "of a core."
-                )
-            ]
-            advice = (
-                f"Making an item of `{loader.dataset}` cheaper helps too: decode once and cache, or augment on the GPU."
-            )
-        else:
-            what = "a DataLoader whose workers themselves wait, on storage or the network"
-            disk = (
-                f" They were in a disk wait at {words.percent(cores.worker_on_disk)} of the polls, and read "
+        state, most = "themselves wait, on storage or the network", 4 * math.ceil(cores.available)
+        besides = "To shorten the wait itself, copy the data to a local disk, or pack small files into shards."
+        if cores.worker_on_disk or cores.worker_reads:
+            facts.append(
+                f"They were in a disk wait at {words.percent(cores.worker_on_disk)} of the polls, and read "
                 f"{words.size(cores.worker_reads)} a second."
             )
-            facts = [
-                (
-                    f"Each of its {words.count(loader.workers, 'worker')} used only {words.percent(cores.worker_load)} "
-                    "of a core."
-                )
-                + disk * bool(cores.worker_on_disk or cores.worker_reads)
-            ]
-            advice = "Copying the data to a local disk, or packing small files into shards, shortens the wait itself."
-        facts.append(f"{_cores_phrase(cores)}.")
-        where, changes = change_loader(program, loader, num_workers=workers)
-        more = workers > loader.workers
-        fix, changes = (f"Pass {where}. {advice}", changes) if more else (advice.replace(" too", ""), [])
-    doing = f"{at(location, 'at ')} waiting for {what}".strip()
-    yield stall.finding(doing, facts, speedup, fix=fix, location=location, diff=edits.diff(changes))
+    workers = min(math.ceil(loader.workers * stall.speedup * 1.2), most)
+    fix, changes = _more_workers(stall.program, loader, workers) if workers > loader.workers else ("", [])
+    return _Advice(
+        f"a DataLoader whose workers {state}", facts, f"{fix} {besides}".strip(), changes, workers / loader.workers
+    )
+
+
+def _more_workers(program: Program, loader: Loader, workers: int) -> tuple[str, list[edits.Edit]]:
+    """No diff where it alone would break the training."""
+    where, changes = change_loader(program, loader, num_workers=workers)
+    if loader.yields_gpu_tensors and not loader.workers:
+        return f"Have `{loader.dataset}` return CPU tensors, since a worker cannot use CUDA. Then pass {where}.", []
+    if loader.iterable and not any("get_worker_info" in text for text in program.sources.values()):
+        return (
+            f"Every worker iterates the whole of an iterable dataset, so first make sure that `{loader.dataset}` "
+            f"shares out its items by `get_worker_info()`. Then pass {where}.",
+            [],
+        )
+    return f"Pass {where}.", changes
+
+
+def _rebuilding(program: Program, loader: Loader) -> str | None:
+    """The fix for a script that starts its loader over itself, which no setting can prevent."""
+    totals = {
+        events.series.kind: events.total
+        for events in program.events_of("epoch", "batch")
+        if events.series.owner == loader.id
+    }
+    if (
+        totals.get("epoch", 0) > 2
+        and totals.get("batch", 0) < 1.5 * totals["epoch"]
+        and syntax.calls_to(program, "iter")
+    ):
+        return "`iter(loader)` starts the loader over for each batch. Make the iterator once, and call `next()` on it."
+    if loader.built > 2:
+        return (
+            f"The DataLoader{at(program.locate(loader.stack))} was built {words.times(loader.built)}. Build it once, "
+            f"with `{setting(program, 'persistent_workers')}=True`."
+        )
+    return None
 
 
 def worker_respawn(evidence: Evidence) -> Iterator[Finding]:
@@ -163,18 +200,20 @@ def worker_respawn(evidence: Evidence) -> Iterator[Finding]:
         return
     restarts = max(sum(e.total - 1 for e in program.events_of("epoch") if e.series.owner == loader.id), 1)
     where, changes = change_loader(program, loader, persistent_workers=True)
-    location = program.location_of(loop)
+    location, rebuilt = program.location_of(loop), _rebuilding(program, loader)
     yield stall.finding(
         f"{at(location, 'at ')} waiting for new DataLoader workers at the start of each epoch".strip(),
         [
-            f"The DataLoader ended its {words.count(loader.workers, 'worker')} and started new ones "
-            f"{words.times(restarts)}. Each time, the GPU waited about "
-            f"{words.duration(float(stall.weights.sum()) / restarts)} for the first batch."
+            (
+                f"The DataLoader ended its {words.count(loader.workers, 'worker')} and started new ones "
+                f"{words.times(restarts)}. Each time, the GPU waited about "
+                f"{words.duration(float(stall.weights.sum()) / restarts)} for the first batch."
+            )
         ],
         stall.speedup,
-        fix=f"Pass {where}.",
+        fix=rebuilt or f"Pass {where}.",
         location=location,
-        diff=edits.diff(changes),
+        diff=None if rebuilt else edits.diff(changes),
     )
 
 
@@ -188,9 +227,8 @@ def cpu_limited(evidence: Evidence) -> Iterator[Finding]:
     enough = math.ceil(cores.available * stall.speedup)
     fewer = (
         (
-            f"More workers cannot help: `{setting(program, 'num_workers')}={cores.for_workers}` is all that "
-            "these cores "
-            "can run."
+            f"More workers cannot help: `{setting(program, 'num_workers')}={cores.for_workers}` is all that these "
+            "cores can run."
         )
         if by_workers
         else f"Until then, set `OMP_NUM_THREADS={max(int(cores.available / cores.ranks), 1)}`."

@@ -20,7 +20,6 @@ from gpuwatch.analysis.rules.common import (
     count_of,
     crashed_with,
     data_parallels,
-    free_boards,
     heaviest,
     ids,
     what_was_seen,
@@ -60,10 +59,21 @@ def not_parallelized(evidence: Evidence, program: Program) -> Iterator[Finding]:
     calls = [call for call in program.calls if call.site.device == device and call.site.wrapper == NONE]
     bare = work_of(calls) if work_of(program.calls) else work[device]
     used = boards_at(evidence, program, [device])
-    others = [board for board in evidence.hardware.visible(program).values() if not board.workers]
+    # A small wrapped part, beside a large bare one, does not make use of a GPU.
+    bare_on = {call.site.device for call in program.calls if call.work and call.site.wrapper == NONE} | {device}
+    visible = evidence.hardware.visible(program)
+    others = [board for index, board in visible.items() if index not in bare_on and board.workers in ([], [program])]
+    others = [board for board in others if not board.workers or work_of(program.calls)]
     if not used or not others or bare < _MOST_WORK * sum(work.values()):
         return
-    free, root, framework = free_boards(evidence, program), _root(program, calls), framework_of(program)
+    free, root, framework = (
+        [board for board in others if not board.others],
+        _root(program, calls),
+        framework_of(program),
+    )
+    asked = (
+        "only a small wrapped part uses" if any(board.workers for board in others) else "nothing in the script asks for"
+    )
     choice = chosen_index(program)
     # A model that was placed before the watch began leaves only the source to go by.
     placed_earlier = any(context.stack == NONE for context in program.log.all(Context))
@@ -84,8 +94,7 @@ def not_parallelized(evidence: Evidence, program: Program) -> Iterator[Finding]:
         severity="warning" if free and not on_purpose else "info",
         devices=ids(free),
         title=f"{f'`{program.kind(root)}`' if root != NONE else 'The model'} runs on {used[0].title} alone, and "
-        "nothing "
-        f"in the script asks for {titles(free or others)}.",
+        f"{asked} {titles(free or others)}.",
         evidence=facts,
         fix=how_to_use_gpus(program, gpus),
         location=syntax.place(settings) or _calling_line(program, calls),
@@ -118,9 +127,11 @@ def devices_take_turns(evidence: Evidence, program: Program) -> Iterator[Finding
     ceiling = words.percent(1 / len(boards))
     facts = [
         f"The layers are spread out: {'; '.join(parts[:4])}.",
-        f"`{program.name(target.module)}` on cuda:{target.device} needs the output of what ran on "
-        f"cuda:{source.device}, up to "
-        f"`{program.name(source.module)}`. So each GPU works {ceiling} of the time at best, on average.",
+        (
+            f"`{program.label(target.module)}` on cuda:{target.device} needs the output of what ran on "
+            f"cuda:{source.device}, up to `{program.label(source.module)}`. So each GPU works {ceiling} of the time "
+            "at best, on average."
+        ),
     ]
     needs_several = bool(smallest) and peaks > 0.9 * smallest and not evidence.job.virtual
     if needs_several:
@@ -135,8 +146,7 @@ def devices_take_turns(evidence: Evidence, program: Program) -> Iterator[Finding
         uses_map = syntax.find(program, lambda node: isinstance(node, ast.keyword) and node.arg == "device_map")
         fix = (
             f"If the model fits one card, {'drop `device_map`, ' * bool(uses_map)}keep it whole, and give each GPU "
-            "its own "
-            f"copy and its own part of the batch. {how_to_use_gpus(program, len(boards))}"
+            f"its own copy and its own part of the batch. {how_to_use_gpus(program, len(boards))}"
         )
     yield Finding(
         id="devices-take-turns",
@@ -157,7 +167,7 @@ def _parts_on(program: Program, calls: list[Call], device: int) -> Iterator[str]
     mixed = {each.id for site in working if site.device != device for each in program.lineage(site.module)}
     for site in working:
         if site.device == device:
-            yield program.name(
+            yield program.label(
                 next((each.id for each in program.lineage(site.module) if each.id not in mixed), site.module)
             )
 
@@ -196,7 +206,7 @@ def model_on_cpu(evidence: Evidence, program: Program) -> Iterator[Finding]:
         )
         return
     # Only layers with weights count: transforms and metrics are modules too, and belong on the CPU.
-    weighty = [call for call in program.calls if call.work and _has_weights(program, call)]
+    weighty = [call for call in program.calls if call.work and program.has_weights(call.site.module)]
     on_cpu = [call for call in weighty if call.site.device == CPU]
     samples = evidence.samples[program]
     lasting = max((call.count for call in on_cpu), default=0) >= _FEWEST_CALLS or (
@@ -208,7 +218,7 @@ def model_on_cpu(evidence: Evidence, program: Program) -> Iterator[Finding]:
         return
     everything = len(on_cpu) == len(weighty)
     root = _root(program, on_cpu)
-    layers = words.listing(f"`{program.name(call.site.module)}`" for call in on_cpu)
+    layers = words.listing(f"`{program.label(call.site.module)}`" for call in on_cpu)
     name = "The model" if root == NONE else f"`{program.kind(root)}`"
     idle = [board for board in usable if not board.workers]
     fixes = {
@@ -234,7 +244,3 @@ def model_on_cpu(evidence: Evidence, program: Program) -> Iterator[Finding]:
         location=_calling_line(program, on_cpu),
         modules=[program.path(root)] if root != NONE else [],
     )
-
-
-def _has_weights(program: Program, call: Call) -> bool:
-    return any(program.modules[module].parameter_bytes for module in program.subtree(call.site.module))

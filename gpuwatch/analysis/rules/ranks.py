@@ -53,8 +53,7 @@ def ranks_share_gpu(evidence: Evidence) -> Iterator[Finding]:
     why = (
         (
             f"The script names a device at {program.location_of(fixed)}, {words.code(program.line_of(fixed))}, and it "
-            "comes out the same in "
-            "every rank."
+            "comes out the same in every rank."
         )
         if fixed
         else '`.cuda()` and `"cuda"` mean the current device, which is cuda:0 in every process until it is set.'
@@ -66,8 +65,9 @@ def ranks_share_gpu(evidence: Evidence) -> Iterator[Finding]:
         title=f"{words.sentence(ranks_named(sharing[board]))} compute on {board.title}, while {titles(empty)} "
         f"{'stays' if len(empty) == 1 else 'stay'} empty.",
         evidence=[f"Rank {program.rank} first used {board.title}{at(location)}.", why, *what_was_seen(evidence, empty)],
-        fix=f"In each rank, call `{line}` before anything touches "
-        f"CUDA{', and use that device everywhere' * bool(fixed)}.",
+        fix=f'Use each rank\'s own GPU in place of that one: after `{line}`, plain `"cuda"` means it.'
+        if fixed
+        else f"In each rank, call `{line}` before anything touches CUDA.",
         location=location or next((program.locate(wrapper.stack) for wrapper in program.wrappers.values()), None),
         diff=None if fixed else edits.diff(changes),
         explains_crash=crashed_with(evidence, "Duplicate GPU", "out of memory"),

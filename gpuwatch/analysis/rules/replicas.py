@@ -10,7 +10,7 @@ from gpuwatch.analysis import edits, syntax, words
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import at, boards_at, crashed_with, device_name, ids
+from gpuwatch.analysis.rules.common import at, boards_at, crashed_with, data_parallels, device_name, ids
 from gpuwatch.recording.facts import Stray
 
 _WHAT_IS_COPIED = "For each GPU, DataParallel copies only what is registered: parameters, buffers and submodules"
@@ -33,7 +33,7 @@ def uncopied(evidence: Evidence, program: Program) -> Iterator[Finding]:
     for kinds, describe in ((("original",), _original), (("tensor", "layer"), _unregistered)):
         if found := [stray for stray in strays if stray.kind in kinds]:
             stray = found[0]
-            title, facts, fix, changes = describe(program, stray, found[1:])
+            title, facts, fix, changes = _wrapped_twice(program) or describe(program, stray, found[1:])
             yield Finding(
                 id="replica-uses-original" if stray.kind == "original" else "unregistered-tensor",
                 severity="critical",
@@ -41,11 +41,28 @@ def uncopied(evidence: Evidence, program: Program) -> Iterator[Finding]:
                 title=title,
                 evidence=facts,
                 fix=fix,
-                location=program.locate(stray.stack),
+                location=program.locate(stray.stack)
+                or (program.locate(program.raised.stack) if program.raised else None),
                 diff=edits.diff(changes),
                 modules=[program.path(stray.owner)],
                 explains_crash=stray.crashed and crashed_with(evidence, "in replica"),
             )
+
+
+def _wrapped_twice(program: Program) -> tuple[str, list[str], str, list[edits.Edit]] | None:
+    wrappers = data_parallels(program)
+    for outer in (each for each in wrappers if each.calls):
+        inside = set(program.subtree(outer.inner))
+        if inner := next((each for each in wrappers if each.module in inside), None):
+            places = (
+                f"The inner one was built{at(program.locate(inner.stack))}, and the "
+                f"outer{at(program.locate(outer.stack))}."
+            )
+            why = (
+                "A replica's weights are plain tensors and not parameters, so the inner wrapper cannot copy them again."
+            )
+            return "The model is wrapped in DataParallel twice.", [places, why], "Keep only the outer wrapper.", []
+    return None
 
 
 def _expression(stray: Stray) -> str:
@@ -89,13 +106,15 @@ def _as_module_container(assignment: syntax.Piece | None, stray: Stray) -> list[
 
 
 def _original(program: Program, stray: Stray, others: list[Stray]) -> tuple[str, list[str], str, list[edits.Edit]]:
-    owner, target, assignment = program.kind(stray.owner), program.name(stray.target), _assignment(program, stray)
+    owner, target, assignment = program.kind(stray.owner), program.label(stray.target), _assignment(program, stray)
     alias = f"`{_expression(stray)}`" if stray.path else "a reference that is not registered"
     holder = f"`self.{_attribute(stray)}`"
     facts = [
-        f"{alias} in `{owner}` is {_HOLDERS.get(stray.via, 'outside the module tree')}"
-        f"{at(syntax.place(assignment), ', set at ')}, and leads to the original `{target}` "
-        f"({program.kind(stray.target)}) on {device_name(stray.device)}.",
+        (
+            f"{alias} in `{owner}` is "
+            f"{_HOLDERS.get(stray.via, 'outside the module tree')}{at(syntax.place(assignment), ', set at ')}, and "
+            f"leads to the original `{target}` ({program.kind(stray.target)}) on {device_name(stray.device)}."
+        ),
         f"{_WHAT_IS_COPIED}. Every other attribute is shared as it is, so it still points at the originals.",
         _consequence(program, stray),
     ]
@@ -118,20 +137,25 @@ def _original(program: Program, stray: Stray, others: list[Stray]) -> tuple[str,
 def _unregistered(program: Program, stray: Stray, others: list[Stray]) -> tuple[str, list[str], str, list[edits.Edit]]:
     owner, device = program.kind(stray.owner), device_name(stray.device)
     if not stray.path:
-        thing = "layer" if stray.kind == "layer" else "tensor"
-        title = f"`{owner}` uses a {thing} that stays on {device}, whichever GPU its replica runs on."
+        thing, frame = "layer" if stray.kind == "layer" else "tensor", program.user_frame(stray.stack)
+        user_class = syntax.class_at(program, frame) if frame else None
+        title = (
+            f"`{user_class.node.name if user_class else owner}` uses a {thing} that stays on {device}, whichever GPU "
+            "its replica runs on."
+        )
         facts = [f"None of the module's attributes holds it. {_WHAT_IS_COPIED}.", _consequence(program, stray)]
         fix = (
-            "If forward() makes it, make it on the input's device (`device=x.device` or `.to(x.device)`), never on "
-            "a fixed "
-            "one. If it is a constant, keep it with `register_buffer`."
+            "In forward(), use the input's device (`device=x.device`, `.to(x.device)`), never a stored or fixed one "
+            "such as "
+            "`self.device`. Pass inputs as tensors, tuples, lists or dicts: other objects, dataclasses among them, "
+            "are not split."
         )
         return title, facts, fix, []
     name, expression, assignment = _attribute(stray), _expression(stray), _assignment(program, stray)
     thing = (
         f"a {program.kind(stray.target)}" if stray.kind == "layer" else f"a tensor of shape {words.shape(stray.shape)}"
     )
-    full_path = f" (`{program.name(stray.owner)}.{stray.path}`)" if expression != stray.path else ""
+    full_path = f" (`{program.label(stray.owner)}.{stray.path}`)" if expression != stray.path else ""
     facts = [
         f"`{expression}`{full_path * (len(program.lineage(stray.owner)) > 1)} is {thing} on {device}, "
         f"{_HOLDERS[stray.via]}{at(syntax.place(assignment), ', set at ')}.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 
 from gpuwatch.analysis import edits, syntax, words
@@ -54,40 +55,28 @@ def split_mismatch(evidence: Evidence, program: Program) -> Iterator[Finding]:
             continue
         split, dim, devices = uneven[0], wrapper.dim, len(wrapper.device_ids)
         short = min(split.arguments, key=lambda argument: argument.chunks)
-        cut = [argument for argument in split.arguments if argument.chunks > split.replicas]
+        cut = next((argument for argument in split.arguments if argument.chunks > split.replicas), None)
+        # The first call of its kind, and the last call of all.
+        crashed = evidence.job.crashed is program and split.calls == 1 and split.id == max(program.log.by_id(Split))
         facts = [
             f"`{each.name}` has shape {words.shape(each.shape)}: along dim {dim} it splits into "
             f"{words.count(each.chunks, 'chunk')}."
             for each in split.arguments[:6]
         ]
+        effect = f"some replicas get no `{short.name}`"
         if cut:
-            rows = cut[0].shape[dim]
-            lost = rows - split.replicas * math.ceil(rows / devices)
-            effect = f"{lost} of the {rows} rows of `{cut[0].name}` silently vanish"
+            rows = cut.shape[dim]
+            lost = f"{rows - split.replicas * math.ceil(rows / devices)} of the {rows} rows of `{cut.name}`"
+            effect = f"{lost} {'are dropped' if crashed else 'silently vanish'}"
             facts.append(
-                f"DataParallel pairs the chunks up and drops the rest without an error, so only {split.replicas} of "
-                f"{devices} replicas ran, and {effect.replace('vanish', 'vanished')}."
+                "DataParallel pairs the chunks up and drops the rest without an error, so only "
+                f"{split.replicas} of {devices} replicas ran."
             )
-        else:
-            effect = f"some replicas get no `{short.name}`"
         facts.append(
             f"This happened in {sum(each.calls for each in uneven):,} of {words.count(wrapper.calls, 'call')}."
         )
         idle = boards_at(evidence, program, wrapper.device_ids[split.replicas :])
-        axis = _batch_axis(split.arguments, dim)
-        construction = syntax.call_at(program, wrapper.stack, "DataParallel")
-        if axis is None:
-            fix = (
-                f"Give every tensor argument the batch's size along dim {dim}. If `{short.name}` is the same for "
-                "all rows, "
-                f"expand it to that size, or keep it in the module with `register_buffer`."
-            )
-        else:
-            fix = (
-                f"Every argument has size {short.shape[axis]} along dim {axis}, so that is the batch: build the wrapper"
-                f"{at(syntax.place(construction))} as `nn.DataParallel(model, dim={axis})`. Outputs are then "
-                f"joined along dim {axis} too. Or transpose the arguments so that the batch is dim {dim}."
-            )
+        fix, changes = _how_to_split(program, wrapper, split.arguments, short)
         yield Finding(
             id="split-mismatch",
             severity="critical",
@@ -97,13 +86,44 @@ def split_mismatch(evidence: Evidence, program: Program) -> Iterator[Finding]:
             evidence=[*facts, *what_was_seen(evidence, [board for board in idle if not board.workers], program)],
             fix=fix,
             location=program.locate(split.stack),
-            diff=None if axis is None else edits.diff(edits.set_keywords(construction, {"dim": 3}, dim=axis)),
+            diff=edits.diff(changes),
             modules=[program.path(wrapper.inner)],
-            explains_crash=evidence.job.crashed is program
-            and split.calls == 1
-            and split.id == max(program.log.by_id(Split)),
+            explains_crash=crashed,
             corrupts_training=bool(cut),
         )
+
+
+def _how_to_split(
+    program: Program, wrapper: Wrapper, arguments: list[Argument], short: Argument
+) -> tuple[str, list[edits.Edit]]:
+    dim, rows = wrapper.dim, max(arguments, key=lambda argument: argument.chunks).shape[wrapper.dim]
+    container = re.sub(r"\[\d+\].*", "", short.name)
+    if (
+        len({each.shape[dim] for each in arguments if each.name.startswith(f"{container}[")}) > 1
+        and container != short.name
+    ):
+        return (
+            f"DataParallel splits each tensor inside `{container}`, and not the list. Pad them into one tensor "
+            "with the "
+            "batch first, or use DistributedDataParallel, which splits nothing."
+        ), []
+    if (axis := _batch_axis(arguments, dim)) is not None:
+        construction = syntax.call_at(program, wrapper.stack, "DataParallel")
+        return (
+            f"Every argument has size {short.shape[axis]} along dim {axis}, so that is the batch: build the "
+            f"wrapper{at(syntax.place(construction))} as `nn.DataParallel(model, dim={axis})`. Outputs are then "
+            f"joined along dim {axis} too. Or transpose the arguments so that the batch is dim {dim}."
+        ), edits.set_keywords(construction, {"dim": 3}, dim=axis)
+    if rows in short.shape:
+        axis = short.shape.index(rows)
+        return (
+            f"`{short.name}` has the batch's {rows} rows along dim={axis}, as an RNN's hidden state does. Pass "
+            f"`{short.name}.transpose({dim}, {axis})`, and transpose it back inside forward()."
+        ), []
+    return (
+        f"Give every tensor argument the batch's size along dim {dim}. If `{short.name}` is the same for all rows, "
+        "expand it to that size, or keep it in the module with `register_buffer`."
+    ), []
 
 
 def _batch_axis(arguments: list[Argument], current: int) -> int | None:
@@ -132,9 +152,11 @@ def batch_too_small(evidence: Evidence, program: Program) -> Iterator[Finding]:
         rows, idle = argument.shape[wrapper.dim], boards_at(evidence, program, wrapper.device_ids[chunks:])
         per_chunk = math.ceil(rows / devices)
         facts = [
-            f"`{argument.name}` has shape {words.shape(argument.shape)}. Along dim {wrapper.dim} that makes "
-            f"{words.count(chunks, 'chunk')} of up to {words.count(per_chunk, 'row')}, and a GPU with no chunk gets "
-            "no work.",
+            (
+                f"`{argument.name}` has shape {words.shape(argument.shape)}. Along dim {wrapper.dim} that makes "
+                f"{words.count(chunks, 'chunk')} of up to {words.count(per_chunk, 'row')}, and a GPU with no chunk "
+                "gets no work."
+            ),
             f"{short_calls:,} of {words.count(all_calls, 'call')} had too few chunks.",
             *what_was_seen(evidence, [board for board in idle if not board.workers], program),
         ]
@@ -211,12 +233,13 @@ def gather_imbalance(evidence: Evidence, program: Program) -> Iterator[Finding]:
             severity="warning",
             devices=[output.id],
             title=f"{output.title} holds {peak / max(others, 1):.1f} times the memory of the others, because "
-            "DataParallel "
-            f"gathers {words.size(gathered)} of outputs there.",
+            f"DataParallel gathers {words.size(gathered)} of outputs there.",
             evidence=[
-                f"`{kind}` returns a tensor of shape {words.shape(wrapper.gathered_shape)} for the whole batch. The "
-                "loss on it, "
-                f"and its gradient, are then computed on {output.title} alone.",
+                (
+                    f"`{kind}` returns a tensor of shape {words.shape(wrapper.gathered_shape)} for the whole "
+                    "batch. The "
+                    f"loss on it, and its gradient, are then computed on {output.title} alone."
+                ),
                 f"Tensors peaked at {words.size(peak)} on {output.title} and at {words.size(others)} on any other GPU, "
                 f"so {output.title} limits the batch size.",
                 (

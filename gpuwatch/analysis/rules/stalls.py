@@ -21,6 +21,7 @@ from gpuwatch.analysis.samples import Samples
 NOTABLE, SEVERE = 0.1, 0.5
 _IN_PART_OF_RUN, _OF_WHOLE_RUN = 0.25, 0.05
 _SHORTEST_PART, _FEWEST_PROBES = 2.0, 30
+_ONE_OCCASION = 0.7
 _WORTH_ESTIMATING = 1.05
 
 
@@ -122,7 +123,8 @@ def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | No
             return False
         # Probes are a sample, so the share must stand clear of its own noise.
         sure = part - 2 * math.sqrt(max(part * (1 - part), 0) / probes) >= least / 2
-        return sure and samples.occasions(lost * rows) >= times
+        each = samples.occasions(lost * rows)
+        return sure and len(each) >= times and (times == 1 or each.max() <= _ONE_OCCASION * each.sum())
 
     if not lost.any():
         return None

@@ -141,8 +141,7 @@ def device_order(evidence: Evidence, program: Program) -> Iterator[Finding]:
         severity="warning" if misleading else "info",
         devices=[],
         title=f"CUDA and nvidia-smi number the cards differently: `cuda:{index}` is nvidia-smi's GPU "
-        f"{board.card_index}, "
-        f"not its GPU {other.card_index}.",
+        f"{board.card_index}, not its GPU {other.card_index}.",
         evidence=[
             *(f"`cuda:{index}` is {board.name}, nvidia-smi's GPU {board.card_index}." for index, board, _ in moved[:8]),
             "CUDA puts the fastest card first, and nvidia-smi goes by the PCI bus.",

@@ -183,9 +183,12 @@ def hang(evidence: Evidence) -> Iterator[Finding]:
     # The odd one out is the likely cause: a rank that is not waiting, or else the smallest group.
     ordered = sorted(places.items(), key=lambda pair: (pair[0][1], len(pair[1])))
     facts = [
-        f"{words.sentence(ranks_named(programs))}: {'waiting' if waits else 'not in a collective, but'}"
-        f"{at(programs[0].location_of(frame))}{f', in {words.code(programs[0].line_of(frame))}' if frame else ''}, "
-        f"after {words.count(evidence.steps(programs[0]), 'step')}."
+        (
+            f"{words.sentence(ranks_named(programs))}: "
+            f"{'waiting' if waits else 'not in a collective, but'}{at(programs[0].location_of(frame))}"
+            f"{f', in {words.code(programs[0].line_of(frame))}' if frame else ''}, after "
+            f"{words.count(evidence.steps(programs[0]), 'step')}."
+        )
         for (frame, waits), programs in ordered[:6]
     ]
     gone = [each.program for each in samples if each not in present]
@@ -200,9 +203,8 @@ def hang(evidence: Evidence) -> Iterator[Finding]:
         title=f"No rank has made progress for {words.duration(quiet)}; {ranks_named(odd)} "
         f"{'stands' if len(odd) == 1 else 'stand'}{at(location) or ' still'}.",
         evidence=facts,
-        fix="Every rank must call the same collectives in the same order. Look for one under `if rank == 0`, and "
-        "for ranks "
-        "with different numbers of batches.",
+        fix="Every rank must call the same collectives in the same order. Look for one under `if rank == 0`, and for "
+        "ranks with different numbers of batches.",
         location=location,
         span=(since, since + quiet),
         explains_crash=job.outcome == "crashed",

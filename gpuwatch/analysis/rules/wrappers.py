@@ -16,6 +16,7 @@ from gpuwatch.analysis.rules.common import at, boards_at, count_of, data_paralle
 from gpuwatch.recording.facts import NONE, Frame, Wrapper
 
 _MINOR_WORK, _MOST_WORK = 0.1, 0.5
+_RETURNS_SELF = ("train", "eval", "cuda", "to", "half", "float", "double", "requires_grad_")
 _ONLY_FORWARD = "DataParallel splits a batch only inside its own `forward()`"
 
 
@@ -82,6 +83,11 @@ def _bypass(program: Program, wrapper: Wrapper) -> Bypass | None:
     inside = [call for call in program.calls if call.site.wrapper == wrapper.id]
     if len(wrapper.device_ids) < 2 or not work_of(bare):
         return None
+    built = program.user_frame(wrapper.stack)
+    if (
+        built and not wrapper.calls and "state_dict(" in program.line_of(built)
+    ):  # only for a checkpoint's "module." keys
+        return None
     total = work_of(bare) + work_of(inside)
     # A brief evaluation is harmless. Part of every training step is not, even a small part.
     training = [call for call in bare if call.site.grad]
@@ -140,16 +146,15 @@ def _bypassed(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
     used, idle = _idle(evidence, bypasses)
     entries = first.entries
     main = next(entry for entry in entries if entry.work >= max(each.work for each in entries) / 4)
-    model = syntax.assigned_name(first.construction) or "model"
+    model = wrapper_name(program, first.wrapper, main)
     facts = []
     for bypass in bypasses:
         calls = bypass.wrapper.calls
         use = f"was called {words.times(calls)}, but" if calls else "was never called:"
         how_much = f"about {words.percent(bypass.share)} of the module's work" if calls else "all of the module's work"
         facts.append(
-            "The wrapper around "
-            f"`{bypass.kind}`{at(bypass.built_at, ', built at ')}{',' * bool(bypass.built_at)} {use} "
-            f"{how_much} ({words.count(count_of(bypass.bare), 'observed call')}) ran outside it."
+            f"The wrapper around `{bypass.kind}`{at(bypass.built_at, ', built at ')}{',' * bool(bypass.built_at)} "
+            f"{use} {how_much} ({words.count(count_of(bypass.bare), 'observed call')}) ran outside it."
         )
     others = [entry for bypass in bypasses for entry in bypass.entries if entry.frame != main.frame]
     if others:
@@ -162,8 +167,8 @@ def _bypassed(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         named = words.listing(f"`{method}()`" for method in methods)
         fix = (
             f"Call {named} from `{first.kind}.forward()`, return what you need from there, and call `{model}(...)`. "
-            f"If you need {'them' if methods[1:] else 'it'} separately, let forward choose: with "
-            "`def forward(self, *args, method): return getattr(self, method)(*args)`, "
+            f"If you need {'them' if methods[1:] else 'it'} separately, let forward choose: with `def forward(self, "
+            "*args, method): return getattr(self, method)(*args)`, "
             f'write `{model}(x, method="{methods[0]}")`.'
         )
     else:
@@ -179,6 +184,14 @@ def _bypassed(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         diff=None if methods else edits.diff(changes),
         modules=_modules(bypasses),
     )
+
+
+def wrapper_name(program: Program, wrapper: Wrapper, entry: Entry) -> str:
+    """What the script calls the wrapper."""
+    unwrapped = re.search(r"([\w.]+)\.module\b", entry.frame.code) if entry.frame else None
+    built = program.user_frame(wrapper.stack)
+    statement = syntax.statement_at(program, built) if built else syntax.call_at(program, NONE, "DataParallel")
+    return unwrapped[1] if unwrapped else syntax.assigned_name(statement) or "model"
 
 
 def call_the_wrapper(program: Program, entry: Entry) -> list[edits.Edit]:
@@ -207,13 +220,7 @@ def _discarded(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
     facts.append(
         "Unlike `.cuda()`, `nn.DataParallel(module)` does not change the module. It returns a new one to call."
     )
-    statements = [bypass.construction and bypass.construction.enclosing(ast.stmt) for bypass in bypasses]
-    changes = [
-        edits.prepend(statement, f"{name} = ")
-        for statement, name in zip(statements, names, strict=True)
-        if statement and name and isinstance(statement.node, ast.Expr)
-    ]
-    name = names[0] or "model"
+    changes = [edit for bypass in bypasses if (edit := _keep_the_wrapper(bypass))]
     return Finding(
         id="wrapper-discarded",
         severity="critical",
@@ -221,22 +228,62 @@ def _discarded(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         title=f"The DataParallel built{at(first.built_at)} is thrown away, so `{names[0] or first.kind}` runs bare "
         f"on {titles(used)} alone.",
         evidence=facts,
-        fix=f"Keep the result and call it: `{name} = nn.DataParallel({name})`. Once, before the training loop, is "
-        "enough; "
-        "if a function builds the wrapper, return it.",
+        fix=_how_to_keep(first),
         location=first.built_at or program.location_of(first.entries[0].frame),
         diff=edits.diff(changes) if len(changes) == len(bypasses) else None,
         modules=_modules(bypasses),
     )
 
 
-def _wrapped_name(construction: syntax.Piece | None) -> str | None:
-    """`encoder`, in `DataParallel(encoder.train().cuda())`."""
-    node = construction and next(iter(construction.node.args), None)
-    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        if node.func.attr not in ("train", "eval", "cuda", "to", "half", "float", "double", "requires_grad_"):
-            return None
+def _how_to_keep(bypass: Bypass) -> str:
+    name, entry = _wrapped_name(bypass.construction) or "model", bypass.entries[0]
+    statement = bypass.construction.enclosing(ast.stmt) if bypass.construction else None
+    loop = statement.enclosing(ast.For) if statement else None
+    if loop and ast.unparse(loop.node.target) == name:
+        return (
+            f"Assigning to the loop variable `{name}` changes nothing outside the loop. Assign each wrapper to the "
+            "name that you call."
+        )
+    if statement and entry.frame and not _shares_scope(statement, entry.frame) and not name.startswith("self."):
+        return (
+            f"A function cannot rebind its caller's variable. Have it return it: `return nn.DataParallel({name})`, "
+            "and keep and call what it returns."
+        )
+    return (
+        f"Keep the result and call it: `{name} = nn.DataParallel({name})`. Once, before the training loop, is enough."
+    )
+
+
+def _keep_the_wrapper(bypass: Bypass) -> edits.Edit | None:
+    name, frame = _wrapped_name(bypass.construction), bypass.entries[0].frame
+    statement = bypass.construction.enclosing(ast.stmt) if bypass.construction else None
+    if not name or not frame or not statement or not isinstance(statement.node, ast.Expr):
+        return None
+    loop = statement.enclosing(ast.For)
+    is_the_wrapper = bypass.construction and _without_moves(statement.node.value) is bypass.construction.node
+    reaches_the_call = name.startswith("self.") or _shares_scope(statement, frame)
+    is_loop_variable = loop and ast.unparse(loop.node.target) == name
+    return (
+        edits.prepend(statement, f"{name} = ") if is_the_wrapper and reaches_the_call and not is_loop_variable else None
+    )
+
+
+def _shares_scope(statement: syntax.Piece, frame: Frame) -> bool:
+    function = statement.enclosing(ast.FunctionDef)
+    return function is None or (
+        frame.file == function.file and function.node.lineno <= frame.line <= function.node.end_lineno
+    )
+
+
+def _without_moves(node: ast.AST | None) -> ast.AST | None:
+    """`encoder`, in `encoder.train().cuda()`: these methods return the module itself."""
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _RETURNS_SELF:
         node = node.func.value
+    return node
+
+
+def _wrapped_name(construction: syntax.Piece | None) -> str | None:
+    node = _without_moves(next(iter(construction.node.args), None)) if construction else None
     return ast.unparse(node) if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) else None
 
 
@@ -247,11 +294,13 @@ def _unused(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
     holder, attribute = program.kind(own.parent), f"`self.{own.name}`"
     layers = [call.site.module for call in first.bare if call.work]
     facts = [
-        f"{attribute}{at(first.built_at, ' from ')} was never called, while the layers inside it "
-        f"({words.listing(f'`{program.name(layer)}`' for layer in layers)}) were called directly, "
-        f"{words.count(count_of(call for call in first.bare if call.work), 'time')} as observed.",
+        (
+            f"{attribute}{at(first.built_at, ' from ')} was never called, while the layers inside it "
+            f"({words.listing(f'`{program.label(layer)}`' for layer in layers)}) were called directly, "
+            f"{words.count(count_of(call for call in first.bare if call.work), 'time')} as observed."
+        ),
         *what_was_seen(evidence, [board for board in idle if not board.workers], program),
-        *(f"`{program.name(other.wrapper.module)}` is never called either." for other in bypasses[1:]),
+        *(f"`{program.label(other.wrapper.module)}` is never called either." for other in bypasses[1:]),
         f"Holding a wrapper does nothing for the layers in it: {_ONLY_FORWARD}.",
     ]
     return Finding(
@@ -261,9 +310,8 @@ def _unused(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         title=f"`{holder}` holds a DataParallel as {attribute} but never calls it, so its layers run on "
         f"{titles(used)} alone.",
         evidence=facts,
-        fix=f"In `{holder}.forward()`, call `self.{own.name}(...)` in place of its layers. Or drop {attribute} "
-        "and wrap "
-        f"the whole model: `model = nn.DataParallel({holder}(...))`.",
+        fix=f"In `{holder}.forward()`, call `self.{own.name}(...)` in place of its layers. Or drop {attribute} and "
+        f"wrap the whole model: `model = nn.DataParallel({holder}(...))`.",
         location=first.built_at or program.location_of(first.entries[0].frame),
         modules=[program.path(module) for module in (own.id, *dict.fromkeys(layers))][:20],
     )

@@ -135,7 +135,9 @@ def _without_finding(evidence: Evidence, board: Board, gpu: Gpu) -> str:
     if not board.workers:
         if (gpu.busy_share or 0) >= _WORTH_A_WORD:
             return "Busy with work that is in no module call, such as plain tensor operations."
-        return " ".join(["Idle, and no rule explains why.", *what_was_seen(evidence, [board])])
+        ranks = sum(program.host == board.host for program in evidence.job.ranks.values())
+        started = [f"The job has {words.count(ranks, 'rank')} on this host."] * bool(ranks)
+        return " ".join(["Idle, and no rule explains why.", *what_was_seen(evidence, [board]), *started])
     ran = what_it_did(evidence, board)
     if not gpu.idle_by_cause:
         return ran

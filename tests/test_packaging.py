@@ -1,0 +1,37 @@
+"""What is installed, and what the docs promise."""
+
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import gpuwatch
+from gpuwatch.analysis.catalog import IDS
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = {"bypassed-wrapper": "wrapper-bypassed", "slow-dataset": "input-starved", "straggler": "straggler"}
+
+
+def test_the_demo_runs_from_a_built_wheel(lab):
+    lab.command(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", lab.folder, cwd=ROOT, check=True)
+    zipfile.ZipFile(next(lab.folder.glob("torch_gpuwatch-*.whl"))).extractall(lab.folder / "site")
+    installed = {"PYTHONPATH": str(lab.folder / "site")}
+    assert (
+        str(lab.folder) in lab.command(sys.executable, "-c", "import gpuwatch; print(gpuwatch)", env=installed).stdout
+    )
+    assert lab.gpuwatch("demo", "wrapper-unused", "--out", "out", env=installed).returncode == 0
+    assert lab.findings()["findings"][0]["id"] == "wrapper-unused"
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_recordings_of_format_1_still_open(name):
+    diagnosis = gpuwatch.load(ROOT / "reports/samples" / name).diagnosis
+    assert (diagnosis.findings[0].id, diagnosis.outcome) == (SAMPLES[name], "finished")
+
+
+def test_every_finding_has_a_rule_and_a_section_of_the_docs():
+    rules = "".join(path.read_text() for path in (ROOT / "gpuwatch/analysis/rules").glob("[a-z]*.py"))
+    assert [id for id in IDS if f'"{id}"' not in rules] == []
+    assert sorted(re.findall(r"^### (\S+)$", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)) == sorted(IDS)
