@@ -14,7 +14,7 @@ watch = (lambda: gpuwatch.watch()) if "--watch" in sys.argv else contextlib.null
 
 
 def without_stamps(stderr):
-    return re.sub(r"W\d{4} [\d:.]+ \d+ ", "", stderr)
+    return re.sub(r"W\d{4} [\d:.]+ \d+ |.*slower on Python 3\.13\.0.*\n.*\n", "", stderr)
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_no_recompile_when_a_watch_begins_or_ends(lab, way, warm):
     source = WATCH + COMPILE + WAYS_TO_COMPILE[way] + "\n" + RUN_COMPILED * warm + inside + RUN_COMPILED
     bare, watched = (lab.run(source, *flags, gpus=0, watched=False) for flags in ([], ["--watch"]))
     assert (watched.codes, watched.stdout) == ([0], bare.stdout)
-    assert "Warning" not in watched.stderr
+    assert watched.stderr.count("Warning") == bare.stderr.count("Warning")
     assert "incomplete" not in watched.stderr
 
 
@@ -142,8 +142,7 @@ def test_scripting_tracing_exporting_copying_and_pickling(same):
     for other in (
         copy.deepcopy(net),
         cloudpickle.loads(cloudpickle.dumps(net)),
-        torch.jit.script(net.body),
-        torch.jit.trace(net, x),
+        *((torch.jit.script(net.body), torch.jit.trace(net, x)) if hasattr(torch.jit, "script") else ()),
         torch.fx.symbolic_trace(net),
         lambda x: torch.func.vmap(net)(x),
         lambda x: torch.func.functional_call(net, dict(net.named_parameters()), x),

@@ -239,6 +239,12 @@ def test_steps_are_found(timed, body, unit, seconds, forwards):
     assert pace.step_seconds == pytest.approx(seconds, rel=0.2)
 
 
+def test_a_captured_step_is_counted_in_replays(timed):
+    run = timed("for _ in range(4):\n    step()\nfor _ in range(60):\n    torch.cuda.CUDAGraph.replay(None)")
+    assert run.is_healthy()
+    assert (run.diagnosis.pace.unit, run.diagnosis.pace.step_seconds) == ("graph replay", pytest.approx(0.03, rel=0.2))
+
+
 def test_too_short_to_judge(timed):
     diagnosis = timed("for _ in range(6):\n    step()\n    time.sleep(0.05)").diagnosis
     assert (diagnosis.findings, diagnosis.devices[0].busy_share) == ([], None)

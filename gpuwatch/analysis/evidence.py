@@ -35,9 +35,7 @@ class Evidence:
         ranks = {program: self.samples[program] for program in job.ranks.values()}
         self.waits = find_waits(ranks, {samples.program: idle for samples, idle in probed.values()})
         self.accounts: dict[Board, Account] = {
-            board: open_account(
-                board, each, idle, self.waits.waiting.get(each.program), self.cores(each.program).limited
-            )
+            board: open_account(board, each, idle, self.waits.waiting.get(each.program), self.cores(each.program))
             for board, (each, idle) in probed.items()
         }
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuwatch.analysis import model
 from gpuwatch.analysis.activities import LAUNCHING, Activity
+from gpuwatch.analysis.cores import Cores
 from gpuwatch.analysis.hardware import Board
 from gpuwatch.analysis.idleness import bit
 from gpuwatch.analysis.phases import PHASE_NAMES, Phase, Phases
@@ -76,9 +77,7 @@ class Account:
         return {model.BUSY: max(1 - sum(idle.values()), 0.0)} | {cause: share for cause, share in idle.items() if share}
 
 
-def open_account(
-    board: Board, samples: Samples, idle: np.ndarray, waiting: np.ndarray | None, cpu_limited: bool
-) -> Account:
+def open_account(board: Board, samples: Samples, idle: np.ndarray, waiting: np.ndarray | None, cores: Cores) -> Account:
     program, activity = samples.program, samples.activity
     cause = np.array([_CODE[CAUSE_OF[each]] for each in Activity], np.int8)[activity]
 
@@ -88,8 +87,8 @@ def open_account(
     loading, launching = activity == Activity.DATA_LOADING, np.isin(activity, LAUNCHING)
     if any(events.series.devices == [CPU] for events in program.events_of("step")):
         relabel(activity == Activity.OPTIMIZER, "host-work")
-    if cpu_limited:
-        relabel(loading, "cpu-limited")
+    if cores.limited:
+        relabel(loading | ((activity == Activity.OTHER_PYTHON) & (cores.threads > cores.available)), "cpu-limited")
     relabel(loading & samples.awaiting_new_workers, "worker-respawn")
     relabel(launching & (launches_block(samples) | (samples.table["flags"] & ANOMALY_DETECTION > 0)), "debug-mode")
     relabel(samples.stack < 0, model.UNEXPLAINED)

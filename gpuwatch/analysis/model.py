@@ -162,7 +162,7 @@ class HostTime(Struct, kw_only=True):
 class Pace(Struct, kw_only=True):
     """Steady throughput."""
 
-    unit: str  # "optimizer step", "forward pass", "batch" or "marked step"
+    unit: str  # "optimizer step", "forward pass", "batch", "graph replay" or "marked step"
     steps: int
     seconds: float
     step_seconds: float

@@ -14,7 +14,13 @@ from gpuwatch.recording.facts import Compile
 WARM_UP_STEPS = 2
 FEWEST_STEPS = 5
 _SETTLED_RECOMPILES, _SETTLING_SHARE, _RECOMPILE_LIMIT = 2, 0.2, 7
-_UNITS = {"marked": "marked step", "step": "optimizer step", "forward": "forward pass", "no-grad": "forward pass"}
+_UNITS = {
+    "marked": "marked step",
+    "step": "optimizer step",
+    "forward": "forward pass",
+    "no-grad": "forward pass",
+    "replay": "graph replay",
+}
 
 
 class Phase(IntEnum):
@@ -77,6 +83,10 @@ def _steps(program: Program) -> Events | None:
     choices = [program.events_of(kind) for kind in ("marked", "step", "forward", "no-grad", "batch")]
     ranked = [sorted(choice, key=lambda events: -events.total) for choice in choices if choice]
     enough = next((choice for choice in ranked if sum(e.total for e in choice) >= FEWEST_STEPS), None)
+    # A captured step runs in Python only while it is warmed up and captured, and from then on as replays.
+    for replays in program.events_of("replay"):
+        if not ranked or replays.count_at(ranked[0][0].times[-1]) < replays.total / 2:
+            return replays
     if not ranked:
         return None
     # A few optimizer steps of many accumulated batches are still the steps.
@@ -95,7 +105,7 @@ def _steps(program: Program) -> Events | None:
 def _loop_span(program: Program, steps: Events | None) -> model.Span | None:
     if steps and steps.total > WARM_UP_STEPS:
         return float(np.interp(WARM_UP_STEPS, steps.counts, steps.times)), float(steps.times[-1])
-    # Nothing marks steps, as when a CUDA graph is replayed: take the line that keeps coming back or keeps a GPU busy.
+    # Nothing marks steps: take the line that keeps coming back or keeps a GPU busy.
     probes = program.log.tables["probes"]
     stacks, rows = np.unique(probes["stack"], return_inverse=True)
     frames = [program.user_frame(stack) for stack in stacks.tolist()]

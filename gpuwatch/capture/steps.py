@@ -1,4 +1,4 @@
-"""Marks optimizer steps, and the steps that the user marks."""
+"""Marks optimizer steps, replays of CUDA graphs, and the steps that the user marks."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from gpuwatch.capture.identities import Identities
 from gpuwatch.capture.marks import Counter, Marks
-from gpuwatch.capture.patches import as_hook, quietly
+from gpuwatch.capture.patches import as_hook, quietly, watch_calls
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import bytes_of, device_of
@@ -24,9 +25,10 @@ class Steps:
         self._stacks, self._marks = stacks, marks
         # By caller too: a subclass that calls super().step() reports each step twice.
         self._counters: Identities[dict[int, Counter]] = Identities()
-        self._marked: Counter | None = None
+        self._plain: dict[str, Counter] = {}
         self.listeners: list[Callable[[Optimizer, Counter], object]] = []
-        self.mark = quietly(recorder, PROBE, self._mark)
+        self.mark = quietly(recorder, PROBE, lambda: self._mark("marked"))
+        watch_calls(recorder, PROBE, torch.cuda.CUDAGraph, "replay", after=lambda *_: self._mark("replay"))
         recorder.on_close(register_optimizer_step_post_hook(as_hook(recorder, PROBE, self._stepped)).remove)
 
     def _stepped(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
@@ -52,9 +54,10 @@ class Steps:
         for listener in self.listeners:
             listener(optimizer, counters[key])
 
-    def _mark(self) -> None:
-        self._marked = self._marked or self._marks.counter(kind="marked", label="step", stack=self._stacks.here())
-        self._marked.mark()
+    def _mark(self, kind: str) -> None:
+        if kind not in self._plain:
+            self._plain[kind] = self._marks.counter(kind=kind, label=kind, stack=self._stacks.here())
+        self._plain[kind].mark()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:

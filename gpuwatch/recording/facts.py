@@ -262,7 +262,7 @@ class Series(Fact):
     """A kind of event that the `marks` table counts."""
 
     id: int
-    kind: Literal["step", "marked", "forward", "no-grad", "batch", "epoch", "meeting"]
+    kind: Literal["step", "marked", "forward", "no-grad", "batch", "epoch", "meeting", "replay"]
     label: str  # the optimizer's or model's class, or the collective's name
     stack: int = NONE
     owner: int = NONE  # a Module for forward and no-grad, a Loader for batch and epoch

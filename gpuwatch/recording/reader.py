@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,6 @@ from gpuwatch.recording.format import FRAME, MAX_BATCH_BYTES, MAX_RUN_BYTES, SIG
 
 F = TypeVar("F", bound=Fact)
 Table = dict[str, np.ndarray]
-Progress = Callable[[Sequence[Any]], Iterable[Any]]
 
 _DTYPES = {name: np.dtype([(key, "<" + code) for key, code in columns.items()]) for name, columns in TABLES.items()}
 _decode = msgspec.msgpack.Decoder(Batch).decode
@@ -58,7 +57,7 @@ class Log:
         return {fact.id: fact for fact in self._facts.get(kind, [])}
 
 
-def read_run(run: Path, progress: Progress = iter) -> list[Log]:
+def read_run(run: Path) -> list[Log]:
     """Every process under `run`, oldest first. Folders that were copied into it count too."""
     if not run.is_dir():
         raise GpuwatchError(f"{run} is not a run's folder" if run.exists() else f"no such run: {run}")
@@ -68,7 +67,7 @@ def read_run(run: Path, progress: Progress = iter) -> list[Log]:
     total = sum(size for size, _ in files)
     if total > MAX_RUN_BYTES:
         raise GpuwatchError(f"{run} holds {total / 2**30:.1f} GiB; the limit is {MAX_RUN_BYTES >> 30} GiB for one run")
-    logs = [log for log in map(read_file, progress([path for _, path in files])) if log.all(Process)]
+    logs = [log for log in (read_file(path) for _, path in files) if log.all(Process)]
     if not logs:
         raise GpuwatchError(f"{run} holds no recording")
     return sorted(logs, key=lambda log: log.process.started)

@@ -70,7 +70,8 @@ def install() -> None:
     torch.jit._state.disable()
     wrap(torch.autograd.forward_ad, "make_dual", _with_torchscript)  # it scripts some formulas at its first call
     wrap(torch._C.ScriptMethod, "__call__", _call_script_method)
-    wrap(torch.jit, "load", _load_script)
-    wrap(torch.jit, "save", _save_script)
+    if hasattr(torch.jit, "load"):  # torch 2.16 has no TorchScript
+        wrap(torch.jit, "load", _load_script)
+        wrap(torch.jit, "save", _save_script)
     after_import("torch._dynamo", _stay_eager)
     after_import("torch._subclasses.fake_tensor", _keep_fake_tensors_off_cuda)

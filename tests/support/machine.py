@@ -83,6 +83,7 @@ class Machine:
         if gpus:
             torch.cuda.Stream.query = lambda stream: _is_empty(stream.device_index)
             torch.cuda.CUDAGraph.capture_begin = torch.cuda.CUDAGraph.capture_end = lambda graph: None
+            torch.cuda.CUDAGraph.replay = lambda graph: kernel(0.03)
             queues.Driver = lambda: SimpleNamespace(relax_this_thread=lambda: None, is_capturing=lambda stream: False)
         elif self.bare_queue:
             _attach_bare_queue()

@@ -77,7 +77,7 @@ def test_what_needs_a_real_gpu_names_the_dry_run():
         *(torch.cuda.current_blas_handle, torch.cuda.nccl.unique_id, torch.cuda.cudart().cudaHostRegister),
         lambda: CUDAExtension("extension", ["kernel.cu"]),
         lambda: torch.ops.extension.kernel(randn(1)),
-        lambda: torch.jit.save(torch.jit.script(mlp()), io.BytesIO()),
+        *[lambda: torch.jit.save(torch.jit.script(mlp()), io.BytesIO())] * hasattr(torch.jit, "save"),
     ):
         with pytest.raises(RuntimeError, match=r"cannot run in a dry run \(--virtual-gpus\)"):
             use()

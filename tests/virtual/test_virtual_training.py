@@ -177,7 +177,8 @@ def test_compiled_code_runs_eagerly():
     compiled = torch.compile(model, fullgraph=True, backend=lambda *args: pytest.fail("it was compiled"))
     assert compiled._orig_mod is model
     with torch.compiler.set_stance("default"):
-        for variant in (compiled, torch.jit.script(model), torch.jit.trace(model, rows)):
+        scripted = (torch.jit.script(model), torch.jit.trace(model, rows)) if hasattr(torch.jit, "script") else ()
+        for variant in (compiled, *scripted):
             assert torch.equal(variant(rows), model(rows))
 
 
@@ -185,6 +186,7 @@ def load_torchscript(saved):
     return str(torch.jit.load(io.BytesIO(saved), map_location="cuda:1")(randn(8, device=1)).device)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_saved_torchscript_loads_onto_a_gpu():
     assert run_alone(load_torchscript, saved=torch.jit.trace(mlp(), torch.ones(8)).save_to_buffer()) == "cuda:1"

@@ -11,8 +11,8 @@ from gpuwatch.analysis.frameworks import framework_of
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.rules.common import at, count_of, heaviest, ids
+from gpuwatch.analysis.rules.entries import call_the_wrapper, entry_into, wrapper_name
 from gpuwatch.analysis.rules.ranks import ranks_named
-from gpuwatch.analysis.rules.wrappers import call_the_wrapper, entry_into, wrapper_name
 from gpuwatch.recording.facts import NONE, Draw, Loader, Reductions, Series
 
 _FEWEST_UNREDUCED = 3

@@ -25,7 +25,6 @@ _POSITIONS = {"num_workers": 5, "pin_memory": 7}
 
 def _loop_and_loader(stall: Stall) -> tuple[Frame | None, Loader | None]:
     program, samples = stall.program, stall.samples
-    lines = samples.hot_lines(stall.weights, lambda stack: calling_frame(program.stack(stack)))
     loaders = program.log.by_id(Loader)
     # The batch that arrives after a wait is the one that was waited for.
     batches = [events for events in program.events_of("batch") if events.series.owner in loaders]
@@ -35,7 +34,7 @@ def _loop_and_loader(stall: Stall) -> tuple[Frame | None, Loader | None]:
             [np.append(each.times, np.inf)[np.searchsorted(each.times, samples.time[waited])] for each in batches]
         )
         batches = [batches[int(np.bincount(due.argmin(axis=0), stall.weights[waited]).argmax())]]
-    return lines[0][0] if lines else None, loaders[batches[0].series.owner] if batches else None
+    return stall.where()[0], loaders[batches[0].series.owner] if batches else None
 
 
 def setting(program: Program, name: str) -> str:
@@ -53,7 +52,7 @@ def change_loader(program: Program, loader: Loader | None, **values: object) -> 
     text, changes = f"{what} to {owner}{at(syntax.place(call))}", edits.set_keywords(call, _POSITIONS, **named)
     if loader and loader.spawns and not loader.workers and "num_workers" in values:
         frames = program.user_frames(loader.loop_stack)
-        top = next((frame for frame in frames if frame.function == "<module>" and frame.file in program.sources), None)
+        top = next((frame for frame in frames if frame.function == "<module>" and frame.file.endswith(".py")), None)
         if program.process.notebook:
             return (
                 f"{text}. Workers are spawned here, so the dataset's class must be in a .py file that you import",
@@ -111,7 +110,7 @@ def input_starved(evidence: Evidence) -> Iterator[Finding]:
     else:
         advice = (_with_workers if loader.workers else _without_workers)(stall, loader, cores)
     yield stall.finding(
-        f"{at(location, 'at ')} waiting for {advice.waiting_for}".strip(),
+        f"waiting for {advice.waiting_for}",
         [*advice.facts, f"{_cores_phrase(cores)}."],
         min(stall.speedup, advice.ceiling),
         fix=advice.fix,
@@ -202,7 +201,7 @@ def worker_respawn(evidence: Evidence) -> Iterator[Finding]:
     where, changes = change_loader(program, loader, persistent_workers=True)
     location, rebuilt = program.location_of(loop), _rebuilding(program, loader)
     yield stall.finding(
-        f"{at(location, 'at ')} waiting for new DataLoader workers at the start of each epoch".strip(),
+        "waiting for new DataLoader workers at the start of each epoch",
         [
             (
                 f"The DataLoader ended its {words.count(loader.workers, 'worker')} and started new ones "
@@ -234,7 +233,7 @@ def cpu_limited(evidence: Evidence) -> Iterator[Finding]:
         else f"Until then, set `OMP_NUM_THREADS={max(int(cores.available / cores.ranks), 1)}`."
     )
     yield stall.finding(
-        f"{at(location, 'at ')} waiting for work that has too few CPU cores".strip(),
+        "waiting for work that has too few CPU cores",
         [
             (
                 f"{_cores_phrase(cores)}, and {cores.used:.1f} were in use. {'Each rank' if cores.ranks > 1 else 'It'} "

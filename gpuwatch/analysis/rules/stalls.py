@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gpuwatch.analysis import model, words
+from gpuwatch.analysis.activities import calling_frame
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.hardware import Board, titles
 from gpuwatch.analysis.ledger import Account
-from gpuwatch.analysis.model import Finding
+from gpuwatch.analysis.model import Finding, Location
 from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.rules.common import ids
 from gpuwatch.analysis.samples import Samples
+from gpuwatch.recording.facts import Frame
 
 NOTABLE, SEVERE = 0.1, 0.5
 _IN_PART_OF_RUN, _OF_WHOLE_RUN = 0.25, 0.05
 _SHORTEST_PART, _FEWEST_PROBES = 2.0, 30
-_ONE_OCCASION = 0.7
+_ONE_OCCASION, _WORTH_LISTING = 0.7, 0.15
 _WORTH_ESTIMATING = 1.05
 
 
@@ -50,7 +53,7 @@ class Stall:
     def program(self) -> Program:
         return self.samples.program
 
-    @property
+    @cached_property
     def weights(self) -> np.ndarray:
         return self.account.seconds_in(self.cause) * self.scope.rows
 
@@ -69,8 +72,29 @@ class Stall:
     def speedup(self) -> float:
         return 1 / max(1 - self.scope.gain_share, 0.02)
 
-    def finding(self, doing: str, evidence: list[str], speedup: float | None, **details: Any) -> Finding:
-        """`doing` ends the title, as in "at train.py:36, waiting for data"."""
+    def share_in(self, rows: np.ndarray) -> float:
+        return float(self.weights[rows].sum() / self.weights.sum())
+
+    def where(self) -> tuple[Frame | None, Location | None, list[str]]:
+        """The user's hottest line, and a sentence for each other line that matters."""
+        program, total = self.program, self.weights.sum()
+        lines = self.samples.hot_lines(self.weights, lambda stack: calling_frame(program.stack(stack)))
+        others = [
+            (
+                f"{words.percent(seconds / total)} of that was at {program.location_of(frame)}: "
+                f"{words.code(program.line_of(frame))}."
+            )
+            for frame, seconds in lines[1:4]
+            if seconds >= _WORTH_LISTING * total
+        ]
+        frame = lines[0][0] if lines else None
+        return frame, program.location_of(frame), others
+
+    def finding(
+        self, doing: str, evidence: list[str], speedup: float, at_the_line: bool = True, **details: Any
+    ) -> Finding:
+        """`doing` ends the title, as in "waiting for data"."""
+        doing = f"at {details['location']} {doing}" if at_the_line and details["location"] else doing
         idle = float(self.account.all_idle[self.scope.rows].sum()) / self.seconds
         part = self.scope.share / idle
         how_much = "nearly all of it" if part >= 0.9 else "most of it" if part > 0.5 else f"{words.percent(part)} of it"
@@ -93,7 +117,7 @@ class Stall:
             f"{how_much} {doing}.",
             evidence=[cost, *evidence],
             share=self.scope.gain_share,
-            speedup=round(speedup, 2) if speedup and speedup >= _WORTH_ESTIMATING else None,
+            speedup=round(speedup, 2) if speedup >= _WORTH_ESTIMATING else None,
             span=(float(times[0]), float(times[-1])),
             **details,
         )

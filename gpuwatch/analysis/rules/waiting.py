@@ -122,9 +122,8 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
         "`bf16_compress_hook`. Check the links with `nvidia-smi topo -m` and `NCCL_DEBUG=INFO`."
     )
     if stall := find_stall(evidence, "communication-bound"):
-        lines = stall.samples.hot_lines(stall.weights)
-        location = stall.program.location_of(lines[0][0] if lines else None)
-        doing = f"{at(location, 'at ')} blocked in collectives".strip()
+        location = stall.where()[1]
+        doing = "blocked in collectives"
         facts = ["Time spent waiting for a late rank is not counted in this."]
         yield stall.finding(
             doing, facts, stall.speedup, fix=f"Call this collective less often. {fix}", location=location
