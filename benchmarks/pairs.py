@@ -12,7 +12,7 @@ from pathlib import Path
 
 GPUWATCH = [sys.executable, "-m", "gpuwatch"]
 BLOCK_SECONDS = 0.05
-SETTLING_SECONDS = 12  # gpuwatch looks closely at first
+SETTLING_SECONDS = 20  # gpuwatch looks closely at first
 
 
 class Worker:

@@ -118,6 +118,9 @@ def _headline(diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
             "explains why."
         )
     idle = [board for board, gpu in devices.items() if gpu.state == "idle" and (gpu.busy_share or 0) < 1 - _KEPT_BUSY]
+    if first and not devices and diagnosis.host_time:
+        activity, share = next(iter(diagnosis.host_time.activities.items()))
+        return f"{first.title} The host spent {words.percent(share)} of its time in {activity}."
     if first and (not devices or any(devices[board].finding == first.id for board in idle)):
         return first.title
     if unexplained := [board for board in idle if not devices[board].finding and not diagnosis.ignored]:

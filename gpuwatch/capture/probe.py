@@ -25,8 +25,8 @@ from gpuwatch.recording.facts import NONE
 from gpuwatch.recording.format import ANOMALY_DETECTION, ANOTHER_THREAD_SAVES
 
 PROBE = "stack samples"
-_FASTEST, _STEADY, _SLOWEST = 0.01, 0.05, 0.1
-_SLOWS_OVER, _SLOWEST_AFTER = 10.0, 120.0
+_FASTEST, _SLOWEST, _SLOWS_OVER = 0.01, 0.1, 20.0
+_STREAMS_PERIOD = 0.05
 _CONTEXT_SECONDS = 0.3  # about what making a context takes
 _MOST_SPEED_UPS = 20
 _KEPT_WAITING = 0.003
@@ -58,7 +58,7 @@ class Probe:
         """A thread that steps an optimizer outranks one that only calls a model."""
         if steps or not self._thread_steps:
             self._thread, self._thread_steps = threading.get_ident(), steps
-            if self._note_streams and now() - self._streams_noted > _STEADY:
+            if self._note_streams and now() - self._streams_noted > _STREAMS_PERIOD:
                 self._streams_noted = now()
                 self._note_streams()
 
@@ -68,7 +68,7 @@ class Probe:
         find_contexts = recorder.guard("CUDA devices", self._find_contexts)
         while True:
             age = now() - self._fast_from
-            period = _SLOWEST if age > _SLOWEST_AFTER else min(max(_STEADY * age / _SLOWS_OVER, _FASTEST), _STEADY)
+            period = min(max(_SLOWEST * age / _SLOWS_OVER, _FASTEST), _SLOWEST)
             # Jitter, or the probe would fall in step with the loop and always see the same line.
             delay = period * jitter.uniform(0.5, 1.5)
             due = now() + delay

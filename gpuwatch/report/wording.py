@@ -104,7 +104,7 @@ def speedup_interval(comparison: Comparison) -> str:
     if comparison.speedup_range is None:
         return ""
     low, high = comparison.speedup_range
-    return f"95% interval {speedup(low)} to {speedup(high)}"
+    return f"95% interval {low:.2f}x to {high:.2f}x"
 
 
 def finding_changes(comparison: Comparison) -> dict[str, list[Finding]]:

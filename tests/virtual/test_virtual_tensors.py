@@ -87,7 +87,7 @@ def test_checkpoints_remember_devices(zipped):
         *((None, "cuda:1"), ("cpu", "cpu"), ("cuda", "cuda:0"), ({"cuda:1": "cuda:2"}, "cuda:2")),
         *((lambda storage, _: storage, "cpu"), (lambda storage, _: storage.cuda(3), "cuda:3")),
     ):
-        weight = torch.load(io.BytesIO(file.getvalue()), map_location=location)["0.weight"]
+        weight = torch.load(io.BytesIO(file.getvalue()), map_location=location, weights_only=False)["0.weight"]
         gc.collect(1)
         assert str(weight.device) == device
         assert torch.equal(weight.cpu(), model[0].weight.cpu())

@@ -12,7 +12,7 @@ from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.hardware import Board, mask_of, titles
 from gpuwatch.analysis.ledger import OTHER_GPU, shares_by_nvml, whole_run
 from gpuwatch.analysis.model import Finding, Gpu
-from gpuwatch.analysis.phases import Phases, find_phases
+from gpuwatch.analysis.phases import Phase, Phases, find_phases
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.rules.common import what_was_seen
 
@@ -124,6 +124,12 @@ def what_it_did(evidence: Evidence, board: Board) -> str:
     """For a GPU whose cause the headline has already given."""
     if not board.workers:
         return " ".join(what_was_seen(evidence, [board])) or "Got no work."
+    if account := evidence.accounts.get(board):
+        steady = account.samples.phases.seconds(Phase.STEADY)
+        return (
+            f"Worked for {words.duration(account.shares[model.BUSY] * steady)} in {words.duration(steady)} of steady "
+            "training."
+        )
     return (
         f"Ran {words.count(board.module_calls, 'observed module call')}."
         if board.module_calls
