@@ -1,4 +1,4 @@
-"""Writes the recording of a large DDP job that never ran, at the rates at which capture writes."""
+"""Writes the recording of a large DDP job that never ran, at about the rates at which capture writes."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class Job:
         offsets = {1: lateness, 2: lateness + self.step / 4, 0: self.step * 0.99}
         marks = np.stack([begins + offset + random.normal(0, 1e-4, len(begins)) for offset in offsets.values()], 1)
 
-        # 20 probes a second, and 10 after two minutes.
+        # 20 probes a second, and 10 after two minutes: more than capture's, which slow down sooner.
         times = np.concatenate([np.arange(0, min(self.seconds, 120), 0.05), np.arange(120, self.seconds, 0.1)])
         times += random.uniform(0, 0.049, len(times))
         into_step = (times - WARM_UP) % self.step
