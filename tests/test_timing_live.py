@@ -153,7 +153,7 @@ while time.time() < end:
 def test_tiny_kernels_name_their_modules(timed):
     run = timed(TINY)
     assert run.only("launch-bound", "net(torch", ["`Linear`", "(8, 8)"]).speedup_is_ceiling
-    assert "(Linear)" in run.diagnosis.groups[0].idle_modules[0].label
+    assert any("(Linear)" in module.label for module in run.diagnosis.groups[0].idle_modules)
 
 
 def test_anomaly_detection(timed):

@@ -95,4 +95,4 @@ def test_users_text_stays_text_on_every_page() -> None:
 
 def test_comparison_sets_the_prediction_beside_the_result() -> None:
     html = render_comparison_html(sample_runs.comparison(remaining=[sample_runs.STARVED]))
-    assert all(part in html for part in ("<b>2.7x</b>", "<b>2.4x</b>", "2.5x to 2.9x", "Fixed", "Still there"))
+    assert all(part in html for part in ("<b>2.7x</b>", "<b>2.4x</b>", "2.52x to 2.90x", "Fixed", "Still there"))

@@ -158,7 +158,7 @@ def test_machine_maps_cuda_indices_to_cards() -> None:
 def test_comparison_sets_the_prediction_beside_the_result() -> None:
     text = printed(sample_runs.comparison(), print_comparison)
     assert re.search(r"GPU 1 busy +0% +95%", text)
-    assert re.search(r"achieved +2.7x, 95% interval 2.\d\dx to 2.\d\dx\n.*predicted +2.4x", text)
+    assert re.search(r"achieved +2.7x, 95% interval 2.52x to 2.90x\n.*predicted +2.4x", text)
     assert re.search(r"Fixed .*wrapper-bypassed", text)
 
 
