@@ -180,7 +180,7 @@ COMPILES = {"gpus": 0, "machine": Machine([Card(0)], bare_queue=True)}
 
 
 def test_recompiles_give_dynamos_reason(lab):
-    lab.run(COMPILED.format("number // 10"), **COMPILES).only("recompiling", "scaled(", ["name ==", "6 times"])
+    lab.run(COMPILED.format("number // 10"), **COMPILES).only("recompiling", "scaled(", ["== 'xxxxx'", "6 times"])
 
 
 def test_the_first_compile_and_one_more_are_start_up(lab):
