@@ -73,12 +73,6 @@ def insert_before(statement: Piece, line: str) -> Edit:
     return Edit(statement, position, position, f"{_indent(statement)}{line}\n")
 
 
-def insert_after(statement: Piece, line: str) -> Edit:
-    last = statement.node.end_lineno
-    position = last, len(_line(statement, last).encode())
-    return Edit(statement, position, position, f"\n{_indent(statement)}{line}")
-
-
 def set_keywords(call: Piece | None, positions: dict[str, int] | None = None, **values: object) -> list[Edit]:
     """`positions` says where an argument stands if it is given without its name. `**options` may hold anything."""
     if call is None or not (call.node.args or call.node.keywords):
