@@ -15,6 +15,7 @@ from typing import Any, TypeVar, overload
 from gpuwatch.analysis.catalog import known_ids
 from gpuwatch.capture import session as capture
 from gpuwatch.capture.process import in_notebook
+from gpuwatch.capture.recorder import WRITING
 from gpuwatch.errors import GpuwatchError, say
 from gpuwatch.launch import settings, startup
 from gpuwatch.launch.command import short_name
@@ -71,7 +72,7 @@ class Watch(contextlib.ContextDecorator):
         except OSError as error:
             raise GpuwatchError(f"cannot write to the output folder {path}: {error.strerror}") from None
         CardSampler(session.recorder)
-        session.recorder.before_flush("the recording", presence.refresh)
+        session.recorder.before_flush(WRITING, presence.refresh)
         run._flush = session.recorder.flush
         exported = {
             name: value

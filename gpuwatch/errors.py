@@ -3,6 +3,8 @@
 import contextlib
 import sys
 
+from gpuwatch.printable import one_line
+
 
 class GpuwatchError(Exception):
     """Bad input: a folder, a recording or an option. The message is one line that names the cause."""
@@ -10,7 +12,6 @@ class GpuwatchError(Exception):
 
 def say(message: str) -> None:
     """Prints a line to stderr. Not a Python warning, which the script's filters could turn into an exception."""
-    printable = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message)
     with contextlib.suppress(OSError, ValueError, AttributeError):  # the script may have closed stderr
-        sys.stderr.write(f"gpuwatch: {printable}\n")
+        sys.stderr.write(f"gpuwatch: {one_line(message)}\n")
         sys.stderr.flush()

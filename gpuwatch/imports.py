@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from gpuwatch.tracebacks import drop_own_frame
+
 
 class _Finder:
     """Finds nothing itself: it adds a callback to the loader that the other finders choose."""
@@ -52,9 +54,3 @@ def after_import(name: str, callback: Callable[[], object]) -> Callable[[], obje
     else:
         sys.meta_path = [finder, *sys.meta_path]
     return finder.cancel
-
-
-def drop_own_frame(error: BaseException) -> None:
-    """Takes the catching frame out of the traceback. From Python 3.11 on, a bare `raise` does not put it back."""
-    if error.__traceback__:
-        error.__traceback__ = error.__traceback__.tb_next

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import gpuwatch
 from gpuwatch.capture.marks import thin
-from gpuwatch.capture.masking import mask_command, mask_text
 from gpuwatch.capture.process import cgroup_cores
+from gpuwatch.capture.redaction import redact, redact_command
 from gpuwatch.ranges import from_ranges, to_ranges
 from gpuwatch.recording import reader
 from gpuwatch.recording.facts import Source
@@ -136,12 +136,12 @@ def test_no_secret_reaches_the_recording(lab):
     ],
 )
 def test_masking_a_command(words, masked):
-    assert mask_command(words.split()) == (masked or words).split()
+    assert redact_command(words.split()) == (masked or words).split()
 
 
 def test_masking_a_command_inside_a_shell_command():
     command = ["sh", "-c", "HF_TOKEN=abc python train.py --hf-token 'x y' --password hunter2 --lr 3"]
-    assert mask_command(command)[2] == "HF_TOKEN=*** python train.py --hf-token '***' --password *** --lr 3"
+    assert redact_command(command)[2] == "HF_TOKEN=*** python train.py --hf-token '***' --password *** --lr 3"
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_masking_a_command_inside_a_shell_command():
     ],
 )
 def test_masking_source(line, masked):
-    assert mask_text(line, is_code=True) == (masked or line)
+    assert redact(line, is_code=True) == (masked or line)
 
 
 @SEEDED

@@ -8,9 +8,8 @@ from pathlib import PurePath
 
 import numpy as np
 
-from gpuwatch.analysis import words
+from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import Board, titles
 from gpuwatch.analysis.job import Job
 from gpuwatch.analysis.ledger import OTHER_GPU
 from gpuwatch.analysis.model import Diagnosis, Finding, Gpu, Group, Span
@@ -18,10 +17,9 @@ from gpuwatch.analysis.pace import find_pace
 from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.rules import find_all
 from gpuwatch.analysis.views import circumstances, flames, gpus, timeline
+from gpuwatch.analysis.views.headline import headline
 from gpuwatch.analysis.views.module_map import module_map
 from gpuwatch.recording.reader import Log
-
-_KEPT_BUSY = 0.85
 
 
 def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = None) -> Diagnosis:
@@ -64,7 +62,7 @@ def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = 
         hosts=circumstances.hosts(job),
         not_measured=circumstances.not_measured(evidence),
     )
-    diagnosis.headline = _headline(diagnosis, devices)
+    diagnosis.headline = headline(diagnosis, devices)
     for board, gpu in devices.items():
         if gpu.finding and gpu.sentence in diagnosis.headline:
             gpu.sentence = gpus.what_it_did(evidence, board)
@@ -102,41 +100,3 @@ def _group(
         group.idle_modules = flames.modules_during(samples, account.all_idle * samples.steady)
     group.track = timeline.track(boards, account, idle, edges)
     return group
-
-
-def _headline(diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
-    first = next(iter(diagnosis.findings), None)
-    if first and first.explains_crash:
-        return f"The script crashed. {first.title}"
-    if first and first.severity != "info":
-        idle = [board for board, gpu in devices.items() if gpu.state == "idle" and gpu.finding == first.id]
-        named = not idle or titles(idle) in first.title
-        return first.title if named else f"{titles(idle)} got no work. {first.title}"
-    if crash := diagnosis.crash:
-        return (
-            f"The script crashed ({crash.kind}{f' at {crash.location}' if crash.location else ''}), and no rule "
-            "explains why."
-        )
-    idle = [board for board, gpu in devices.items() if gpu.state == "idle" and (gpu.busy_share or 0) < 1 - _KEPT_BUSY]
-    if first and not devices and diagnosis.host_time:
-        activity, share = next(iter(diagnosis.host_time.activities.items()))
-        return f"{first.title} The host spent {words.percent(share)} of its time in {activity}."
-    if first and (not devices or any(devices[board].finding == first.id for board in idle)):
-        return first.title
-    if unexplained := [board for board in idle if not devices[board].finding and not diagnosis.ignored]:
-        return f"{titles(unexplained)} got no work, and no rule explains why."
-    shares = [gpu.busy_share for gpu in devices.values() if gpu.state == "working" and gpu.busy_share is not None]
-    working = [board for board, gpu in devices.items() if gpu.state == "working"]
-    if shares:
-        busy = (
-            f"{titles(working)} {'was' if len(working) == 1 else 'were'} busy "
-            f"{words.percent(float(np.mean(shares)))} of the time"
-        )
-        return (
-            f"No fault found: {busy}."
-            if min(shares) >= _KEPT_BUSY
-            else f"{busy}, and no single cause of the rest stands out."
-        )
-    if working:
-        return f"No {'other ' * bool(diagnosis.ignored)}fault found in where the work ran: {titles(working)} got work."
-    return f"No GPU was used{', and nothing else was found' * bool(diagnosis.ignored)}."

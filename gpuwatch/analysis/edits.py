@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpuwatch.analysis.syntax import Piece, callee, parse
 from gpuwatch.recording.facts import Source
-from gpuwatch.recording.format import MASK
+from gpuwatch.recording.format import REDACTED
 
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -43,9 +43,9 @@ def _diff_file(edits: list[Edit]) -> str:
     before, after = (_as_saved(text, source) for text in (source.text, b"".join(lines).decode()))
     path = program.short_path(file)
     names = (path, path) if os.path.isabs(path) else (f"a/{path}", f"b/{path}")
-    # A masked secret is not what the file holds, so a diff that shows one would not apply.
+    # A redacted secret is not what the file holds, so a diff that shows one would not apply.
     diffs = ("".join(difflib.unified_diff(before, after, *names, n=context)) for context in (2, 0))
-    return next((text for text in diffs if MASK not in text), "")
+    return next((text for text in diffs if REDACTED not in text), "")
 
 
 def _as_saved(text: str, source: Source) -> list[str]:

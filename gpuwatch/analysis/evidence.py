@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.cores import Cores, find_cores
-from gpuwatch.analysis.hardware import Board, Hardware
+from gpuwatch.analysis.hardware import Hardware
 from gpuwatch.analysis.idleness import idle_seconds
 from gpuwatch.analysis.job import Job
 from gpuwatch.analysis.ledger import Account, open_account

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from gpuwatch.analysis.activities import Activity
-from gpuwatch.analysis.hardware import Board
+from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.samples import GIL_HELD, Samples
 

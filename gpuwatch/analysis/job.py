@@ -1,22 +1,20 @@
-"""Sorts a run's recordings into launchers, ranks and helpers, and puts them on one clock."""
+"""Sorts a run's recordings into launchers, ranks and helpers, and says how the run ended."""
 
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import cached_property
 from typing import Literal
 
-import numpy as np
-
-from gpuwatch.analysis.program import Events, Program
+from gpuwatch.analysis.clocks import clock_offsets, remove_drift
+from gpuwatch.analysis.program import Program
 from gpuwatch.errors import GpuwatchError
 from gpuwatch.recording.facts import Context, Ended
 from gpuwatch.recording.reader import Log
 
 _SILENT_SECONDS = 15.0  # a live process writes every second; a shared file system may lag
 _STOPPING_SIGNALS = (1, 2, 3, 9, 10, 12, 15)
-_CLOCK_BLOCK = 200
 
 
 class Job:
@@ -32,11 +30,11 @@ class Job:
         self.ranks = {p.rank: p for p in self.programs if p.rank is not None and p.world > 1}
         self.missing_ranks = sorted(set(range(self.world)) - set(self.ranks)) if self.ranks else []
         self.virtual = any(each.process.virtual_gpus for each in self.everyone)
-        self.clock_offsets = _clock_offsets(list(self.ranks.values()))
+        self.clock_offsets = clock_offsets(list(self.ranks.values()))
         self.started = min(each.process.started - self.clock_offsets.get(each.host, 0) for each in self.everyone)
         for each in self.everyone:
             each.set_origin(self.started + self.clock_offsets.get(each.host, 0))
-        _remove_drift(list(self.ranks.values()))
+        remove_drift(list(self.ranks.values()))
         self.seconds = max(max(each.end for each in self.everyone), 1e-3)
         self._live = live
 
@@ -108,43 +106,3 @@ def _latest_attempts(programs: list[Program]) -> tuple[list[Program], list[Progr
     latest = {program.rank: program for program in ranks if program.world == world}
     replaced = [program for program in failed_early + ranks if latest.get(program.rank) is not program]
     return sorted(latest.values(), key=lambda program: program.rank or 0) + [p for p in alone if p.trains], replaced
-
-
-def _by_host(ranks: list[Program]) -> dict[str, list[Program]]:
-    hosts = defaultdict(list)
-    for program in ranks:
-        hosts[program.host].append(program)
-    return hosts
-
-
-def _leads(host: list[Program], reference: Program) -> tuple[np.ndarray, np.ndarray]:
-    """When this host ended each step, and by how much its clock was then ahead of the reference's.
-
-    Every rank leaves a step's all-reduce at once, however late it came, so steps end together.
-    """
-
-    def steps(program: Program) -> Events | None:
-        return max(program.events_of("step") or program.events_of("meeting"), key=lambda e: e.total, default=None)
-
-    ours, theirs = steps(host[0]), steps(reference)
-    if ours and theirs:
-        _, here, there = np.intersect1d(ours.counts, theirs.counts, assume_unique=True, return_indices=True)
-        if len(here):
-            return ours.times[here], ours.times[here] - theirs.times[there]
-    if host[0].joined and reference.joined:
-        return np.zeros(1), np.array([host[0].at(host[0].joined.time) - reference.at(reference.joined.time)])
-    return np.zeros(1), np.zeros(1)
-
-
-def _clock_offsets(ranks: list[Program]) -> dict[str, float]:
-    return {name: float(np.median(_leads(host, ranks[0])[1])) for name, host in _by_host(ranks).items()}
-
-
-def _remove_drift(ranks: list[Program]) -> None:
-    """Clocks that are not kept in step drift by seconds a day, which would read as a straggler."""
-    for host in list(_by_host(ranks).values())[1:]:
-        times, leads = _leads(host, ranks[0])
-        if blocks := len(times) // _CLOCK_BLOCK:
-            middles, drift = (np.median(v[: blocks * _CLOCK_BLOCK].reshape(blocks, -1), axis=1) for v in (times, leads))
-            for program in host:
-                program.correct_times(lambda times: np.interp(times, middles, drift))  # noqa: B023

@@ -9,8 +9,8 @@ import numpy as np
 
 from gpuwatch.analysis import model
 from gpuwatch.analysis.activities import LAUNCHING, Activity
+from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.cores import Cores
-from gpuwatch.analysis.hardware import Board
 from gpuwatch.analysis.idleness import bit
 from gpuwatch.analysis.phases import PHASE_NAMES, Phase, Phases
 from gpuwatch.analysis.samples import Samples

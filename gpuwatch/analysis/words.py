@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gpuwatch.analysis.model import Location
 from gpuwatch.ranges import to_ranges
 
 NOT_MEASURED = "not measured"
@@ -66,3 +67,7 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def at(location: Location | None, preposition: str = " at ") -> str:
+    return f"{preposition}{location}" if location else ""

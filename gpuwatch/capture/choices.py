@@ -12,7 +12,8 @@ from torch import nn
 
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.stacks import Stacks, is_user_file
+from gpuwatch.capture.sources import is_user_file
+from gpuwatch.capture.stacks import Stacks
 from gpuwatch.recording.facts import Choice
 
 PROBE = "choices of device"

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gpuwatch.capture.masking import mask_text
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
+from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.imports import after_import
 from gpuwatch.recording.facts import Compile
@@ -50,7 +50,7 @@ class Compilations:
 
     def _ended(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._on_end()
-        reason = mask_text(self._new_reason())[:300]
+        reason = redact(self._new_reason())[:300]
         self._recorder.add(Compile(start=self._start, end=now(), stack=self._stacks.here(), reason=reason))
 
     def _new_reason(self) -> str:

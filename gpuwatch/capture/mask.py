@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 
-from gpuwatch.capture.masking import mask_text
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.stacks import Stacks, is_user_file
+from gpuwatch.capture.redaction import redact
+from gpuwatch.capture.sources import is_user_file
+from gpuwatch.capture.stacks import Stacks
+from gpuwatch.device_mask import MASK_VARIABLE
 from gpuwatch.recording.facts import NONE, MaskChange, MaskRead
 
-PROBE = "CUDA_VISIBLE_DEVICES"
+PROBE = MASK_VARIABLE
 _MAX_CHANGES = 100
 _STARTS_HELPERS = ("torch.utils.", "torch._inductor", "torch._dynamo", "platform", "ctypes", "git", "wandb")
 
@@ -45,20 +47,18 @@ class Mask:
 
     def _note_read(self, stack: int) -> None:
         self._read = True
-        mask = os.environ.get(PROBE)
-        self._recorder.add(
-            MaskRead(time=now(), mask=mask and mask_text(mask), count=self._count_devices(), stack=stack)
-        )
+        mask = os.environ.get(MASK_VARIABLE)
+        self._recorder.add(MaskRead(time=now(), mask=mask and redact(mask), count=self._count_devices(), stack=stack))
 
     def _changed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if os.fsdecode(args[0]) != PROBE:
+        if os.fsdecode(args[0]) != MASK_VARIABLE:
             return
         if self._latest is None:
             watch_calls(self._recorder, PROBE, subprocess.Popen, "_execute_child", before=self._child_starts)
             watch_calls(self._recorder, PROBE, multiprocessing.process.BaseProcess, "start", before=self._child_starts)
             watch_calls(self._recorder, PROBE, os, "system", before=self._child_starts)
         number = min(self._latest.id + 1, _MAX_CHANGES) if self._latest else 0
-        mask = mask_text(os.fsdecode(args[1])) if len(args) > 1 else None
+        mask = redact(os.fsdecode(args[1])) if len(args) > 1 else None
         self._latest = MaskChange(id=number, time=now(), mask=mask, stack=self._stacks.here())
         self._recorder.add(self._latest)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.imports import drop_own_frame
+from gpuwatch.tracebacks import drop_own_frame
 
 Before = Callable[[tuple[Any, ...], dict[str, Any]], object]
 After = Callable[[tuple[Any, ...], dict[str, Any], Any], object]

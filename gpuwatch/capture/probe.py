@@ -14,6 +14,7 @@ from types import FrameType
 import torch
 
 from gpuwatch.capture.calls import MODULE_CALL
+from gpuwatch.capture.devices import PROBE as DEVICES
 from gpuwatch.capture.devices import Devices
 from gpuwatch.capture.process import now
 from gpuwatch.capture.queues import PROBE as QUEUE
@@ -65,7 +66,7 @@ class Probe:
     def _run(self) -> None:
         recorder, jitter = self._recorder, random.Random()
         ask = self._queues and recorder.guard(QUEUE, self._queues.ask)
-        find_contexts = recorder.guard("CUDA devices", self._find_contexts)
+        find_contexts = recorder.guard(DEVICES, self._find_contexts)
         while True:
             age = now() - self._fast_from
             period = min(max(_SLOWEST * age / _SLOWS_OVER, _FASTEST), _SLOWEST)

@@ -12,6 +12,7 @@ from gpuwatch.capture.calls import Calls
 from gpuwatch.capture.choices import watch_choices
 from gpuwatch.capture.collector import watch_collections
 from gpuwatch.capture.compiling import Compilations
+from gpuwatch.capture.devices import PROBE as DEVICES
 from gpuwatch.capture.devices import Devices
 from gpuwatch.capture.draws import Draws
 from gpuwatch.capture.hooks import Hooks
@@ -65,7 +66,7 @@ class Probes:
 
     def context_made(self, index: int) -> None:
         """For virtual GPUs, whose contexts appear too quickly for the probe to see which line made them."""
-        self._recorder.guard("CUDA devices", self._devices.context_made)(index, self._stacks.here())
+        self._recorder.guard(DEVICES, self._devices.context_made)(index, self._stacks.here())
 
     def replica_stack(self, message: str) -> int:
         """Where an error began, if DataParallel has raised it again in the calling thread."""

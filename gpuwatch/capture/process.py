@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gpuwatch import __version__
-from gpuwatch.capture.masking import mask_command, mask_text
+from gpuwatch.capture.redaction import redact, redact_command
 from gpuwatch.recording.facts import Process
 
 RECORDED_VARIABLES = (
@@ -47,9 +47,9 @@ def describe_process(
         host=socket.gethostname(),
         pid=os.getpid(),
         started=now(),
-        command=mask_command(command),
-        directory=mask_text(os.getcwd()),
-        environment={name: mask_text(os.environ[name]) for name in RECORDED_VARIABLES if name in os.environ},
+        command=redact_command(command),
+        directory=redact(os.getcwd()),
+        environment={name: redact(os.environ[name]) for name in RECORDED_VARIABLES if name in os.environ},
         versions={
             "gpuwatch": __version__,
             "Python": platform.python_version(),

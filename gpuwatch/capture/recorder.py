@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpuwatch.capture.masking import mask_text
 from gpuwatch.capture.process import now
+from gpuwatch.capture.redaction import redact
 from gpuwatch.errors import say
 from gpuwatch.recording.facts import Ended, Fact, Missing, Process
 from gpuwatch.recording.format import TABLES
@@ -24,7 +24,7 @@ T = TypeVar("T")
 FLUSH_SECONDS = 1.0
 _EARLY_FLUSHES, _LATER_EVERY = 30, 5
 _JOIN_SECONDS = 1.0
-_WRITING = "the recording"
+WRITING = "the recording"
 
 
 class Recorder:
@@ -90,7 +90,7 @@ class Recorder:
     def fail(self, probe: str, why: str) -> None:
         if probe not in self.failed:
             self.failed.add(probe)
-            why = mask_text(why)[:300]
+            why = redact(why)[:300]
             self.add(Missing(what=probe, why=f"it failed {now() - self.process.started:.0f} s into the run: {why}"))
             say(f"{probe} will be incomplete ({why}).")
 
@@ -119,7 +119,7 @@ class Recorder:
             while self.sleep(FLUSH_SECONDS):
                 self.flush()
 
-        self.spawn(_WRITING, keep_flushing)
+        self.spawn(WRITING, keep_flushing)
 
     def flush(self) -> None:
         if not self._flushing.acquire(timeout=_JOIN_SECONDS):
@@ -130,7 +130,7 @@ class Recorder:
             # Drained in the reverse order of their making, so that no batch refers to a later one.
             rows = {name: drain(table) for name, table in self.rows.items()}
             changed = [self._changed.pop(key) for key in list(self._changed)]
-            self.guard(_WRITING, self._write)(drain(self._facts) + changed, rows)
+            self.guard(WRITING, self._write)(drain(self._facts) + changed, rows)
         finally:
             self._flushing.release()
 
@@ -144,7 +144,7 @@ class Recorder:
                 self.fail(probe, "a call did not return")
         self.add(ended)
         self.flush()
-        if self.guard(_WRITING, self._writer.restore)():
+        if self.guard(WRITING, self._writer.restore)():
             say(f"{self.run} was deleted during the run; the recording has been put back.")
         self.abandon()
 

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuwatch.capture.masking import mask_text
 from gpuwatch.capture.process import describe_process, now
 from gpuwatch.capture.recorder import Recorder
+from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.imports import after_import
 from gpuwatch.recording.facts import NONE, Raised
@@ -43,7 +43,7 @@ class Session:
         self.recorder.close()
 
     def note_error(self, error: BaseException) -> None:
-        message = mask_text(str(error)[-_MAX_MESSAGE:])
+        message = redact(str(error)[-_MAX_MESSAGE:])
         self.recorder.add(
             Raised(
                 time=now(),

@@ -6,6 +6,7 @@ import functools
 import linecache
 import re
 import sys
+import traceback
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch._utils import ExceptionWrapper
 
-from gpuwatch.capture.masking import mask_text
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.stacks import Stacks, frames_of, is_user_file
+from gpuwatch.capture.redaction import redact
+from gpuwatch.capture.sources import is_user_file
+from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import device_of, items_of, shape_of
 from gpuwatch.capture.tree import Known, Tree, identity, is_replica
 from gpuwatch.recording.facts import CPU, NONE, OTHER_DEVICE, Stray
@@ -60,7 +62,7 @@ class Strays:
             return
         self._reported.add(stack)
         # These frames have ended, so reading their locals keeps nothing alive for longer.
-        frames = frames_of(error.__traceback__)[1:]
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
         modules = [each for frame in frames for each in _modules_of(frame)]
         replicas = [module for module in reversed(modules) if is_replica(module)]
         if not replicas:
@@ -119,7 +121,7 @@ class Strays:
 
     def _add(self, found: Reached, **details: Any) -> None:
         owner = self._tree.know(found.owner).fact.id
-        self._recorder.add(Stray(path=mask_text(found.path), via=found.via, owner=owner, **details))
+        self._recorder.add(Stray(path=redact(found.path), via=found.via, owner=owner, **details))
 
 
 def _head(path: str) -> str:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from gpuwatch.capture.identities import Identities
-from gpuwatch.capture.masking import mask_text
 from gpuwatch.capture.patches import is_tracing, never_compile, quietly
 from gpuwatch.capture.recorder import Recorder
+from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import bytes_of, shape_of
 from gpuwatch.recording.facts import NONE, Module
@@ -134,7 +134,7 @@ class Tree:
         fact = Module(
             id=next(self._numbers),
             parent=parent.fact.id if parent else NONE,
-            name=name if name.isascii() else mask_text(name),
+            name=name if name.isascii() else redact(name),
             kind=type(module).__name__,
             parameter_bytes=bytes_of(module._parameters.values()),
         )
@@ -146,7 +146,7 @@ class Tree:
         while ancestor and ancestor is not child:
             ancestor = ancestor.parent
         if ancestor is None:
-            child.parent, child.fact.parent, child.fact.name = parent, parent.fact.id, mask_text(name)
+            child.parent, child.fact.parent, child.fact.name = parent, parent.fact.id, redact(name)
             self._recorder.update(child.fact)
 
 

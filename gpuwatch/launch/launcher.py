@@ -29,7 +29,7 @@ def launch(
     # Imported only now, so that the script need not wait for it.
     from gpuwatch.capture.cards import CardSampler
     from gpuwatch.capture.process import describe_process, now
-    from gpuwatch.capture.recorder import Recorder
+    from gpuwatch.capture.recorder import WRITING, Recorder
     from gpuwatch.recording.facts import Ended
 
     recorder = None
@@ -37,7 +37,7 @@ def launch(
         process = describe_process(run_id, "launcher", command, virtual_gpus)
         process.started = min(process.started, child.started)
         recorder = Recorder(run, process)
-        recorder.before_flush("the recording", presence.refresh)
+        recorder.before_flush(WRITING, presence.refresh)
         recorder.start()
         if not virtual_gpus:
             CardSampler(recorder)

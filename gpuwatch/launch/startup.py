@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
-from gpuwatch.imports import after_import, drop_own_frame
+from gpuwatch.imports import after_import
 from gpuwatch.launch import settings
+from gpuwatch.tracebacks import drop_own_frame
 
 TYPE_CHECKING = False  # importing `typing` here would delay every script
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from gpuwatch.recording.facts import Fact
 
 VERSION = 1
 SIGNATURE = b"gpuwatch recording "
-MASK = "***"  # in place of a secret
+REDACTED = "***"  # in place of a secret
 MAX_BATCH_BYTES = 64 << 20
 MAX_RUN_BYTES = 4 << 30
 

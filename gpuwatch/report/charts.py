@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuwatch.analysis.model import BUSY, Diagnosis, FlameNode, Group
+from gpuwatch.printable import one_line
 from gpuwatch.report import wording
 from gpuwatch.report.palette import HATCH_INK, look_of
-from gpuwatch.report.text import one_line
 
 MAX_FRAMES = 1000  # in one flame graph; bounds the page's size
 

@@ -8,7 +8,8 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from gpuwatch.report.text import code_spans, one_line
+from gpuwatch.printable import one_line
+from gpuwatch.report.text import code_spans
 
 _GAP = 2
 _WIDEST = 120

@@ -17,8 +17,9 @@ import msgspec
 from markupsafe import Markup
 
 from gpuwatch.analysis.model import Comparison, Diagnosis, Finding, Gpu, Host, Location
+from gpuwatch.printable import printable
 from gpuwatch.report import charts, module_tree, palette, wording
-from gpuwatch.report.text import code_spans, diff_lines, printable
+from gpuwatch.report.text import code_spans, diff_lines
 
 
 def render_html(diagnosis: Diagnosis) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from . import driver, mask, memory, randomness
+from gpuwatch.device_mask import virtual_uuid
+
+from . import driver, memory, randomness
 from .patching import do_nothing, replace, wrap
 from .refusals import RefusingNamespace
 
@@ -39,7 +41,7 @@ class DeviceProperties:
 
 
 def _properties(index: int) -> DeviceProperties:
-    return DeviceProperties(uuid=mask.uuid_of(driver.cards()[index]))
+    return DeviceProperties(uuid=virtual_uuid(driver.cards()[index]).removeprefix("GPU-"))  # as torch has it
 
 
 def _initialize() -> None:

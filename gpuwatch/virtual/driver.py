@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import mask
+from gpuwatch.device_mask import MASK_VARIABLE, virtual_uuid, visible_cards
 
 #: Stands for the index of whatever is on no virtual GPU: the CPU, but also the meta device.
 HOST = -1
@@ -47,7 +47,7 @@ def in_bad_fork() -> bool:
 
 def cards_in_mask() -> list[int]:
     """What NVML-based queries see: the mask as it is now."""
-    return mask.visible_cards(os.environ.get(mask.VARIABLE), _card_count)
+    return visible_cards(os.environ.get(MASK_VARIABLE), [virtual_uuid(card) for card in range(_card_count)])
 
 
 def cards() -> list[int]:

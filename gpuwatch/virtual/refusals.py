@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from gpuwatch.device_mask import MASK_VARIABLE
 from gpuwatch.imports import after_import
 
-from . import mask
 from .errors import unsupported
 from .frames import hidden
 from .patching import replace
@@ -45,15 +45,15 @@ class RefusingNamespace:
 
 def _hide_real_gpus() -> None:
     """CUDA reads the mask once. Showing it an empty one leaves no card for C++ code that gets past the stand-ins."""
-    scripts_mask = os.environ.get(mask.VARIABLE)
-    os.environ[mask.VARIABLE] = ""
+    scripts_mask = os.environ.get(MASK_VARIABLE)
+    os.environ[MASK_VARIABLE] = ""
     try:
         if torch._C._cuda_getDeviceCount():
             raise RuntimeError("--virtual-gpus cannot start: this process has already opened a real GPU")
     finally:
-        del os.environ[mask.VARIABLE]
+        del os.environ[MASK_VARIABLE]
         if scripts_mask is not None:
-            os.environ[mask.VARIABLE] = scripts_mask
+            os.environ[MASK_VARIABLE] = scripts_mask
 
 
 def _refuse_entry_point(name: str) -> Any:

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
 from gpuwatch.analysis.model import Timeline
+from gpuwatch.printable import one_line
 from gpuwatch.report.html import render_comparison_html, render_html
-from gpuwatch.report.text import one_line
 
 CHROMIUM = shutil.which("chromium")
 PHONE = {"width": 375, "height": 740}

@@ -8,11 +8,11 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from gpuwatch.analysis.model import Diagnosis
+from gpuwatch.printable import one_line
 from gpuwatch.report import wording
 from gpuwatch.report.formats.json import render_json
 from gpuwatch.report.formats.markdown import render_markdown
 from gpuwatch.report.formats.trace import render_trace
-from gpuwatch.report.text import one_line
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

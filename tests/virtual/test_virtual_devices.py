@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader
 from virtual_process import contexts, on_four_gpus, randn
 
 from gpuwatch import virtual
-from gpuwatch.virtual.mask import visible_cards
+from gpuwatch.device_mask import virtual_uuid, visible_cards
 
 MASK = "CUDA_VISIBLE_DEVICES"
+UUIDS = [virtual_uuid(card) for card in range(4)]
 MASKS = [
     (None, [0, 1, 2, 3]),
     ("2,0", [2, 0]),
@@ -37,7 +38,7 @@ MASKS = [
 
 @pytest.mark.parametrize(("mask", "cards"), MASKS)
 def test_mask_selects_cards(mask, cards):
-    assert visible_cards(mask, 4) == cards
+    assert visible_cards(mask, UUIDS) == cards
 
 
 @pytest.mark.parametrize("mask", [mask for mask, _ in MASKS if mask is not None])
@@ -45,7 +46,7 @@ def test_mask_counts_as_many_cards_as_torch_does_through_nvml(mask, monkeypatch)
     monkeypatch.setenv(MASK, mask)
     monkeypatch.setattr(torch.cuda, "_raw_device_count_nvml", lambda: 4)
     monkeypatch.setattr(torch.cuda, "_raw_device_uuid_nvml", lambda: [f"GPU-virtual-{card}" for card in range(4)])
-    assert len(visible_cards(mask, 4)) == max(0, torch.cuda._device_count_nvml())
+    assert len(visible_cards(mask, UUIDS)) == max(0, torch.cuda._device_count_nvml())
 
 
 def test_uuid_may_be_whole_or_a_unique_prefix():

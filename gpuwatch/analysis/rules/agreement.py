@@ -10,9 +10,9 @@ from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import at, count_of, heaviest, ids
+from gpuwatch.analysis.rules.common import count_of, heaviest, ids, ranks_named
 from gpuwatch.analysis.rules.entries import call_the_wrapper, entry_into, wrapper_name
-from gpuwatch.analysis.rules.ranks import ranks_named
+from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import NONE, Draw, Loader, Reductions, Series
 
 _FEWEST_UNREDUCED = 3

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuwatch.analysis import words
+from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import Board, titles
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.rules.common import crashed_with, heaviest, ids

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from gpuwatch.analysis import words
+from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import Board, titles
-from gpuwatch.analysis.model import Location
 from gpuwatch.analysis.program import Call, Program
 from gpuwatch.recording.facts import CPU, Wrapper
 
@@ -20,10 +19,6 @@ def ids(boards: Iterable[Board]) -> list[str]:
 
 def device_name(index: int) -> str:
     return "the CPU" if index == CPU else f"cuda:{index}"
-
-
-def at(location: Location | None, preposition: str = " at ") -> str:
-    return f"{preposition}{location}" if location else ""
 
 
 def count_of(calls: Iterable[Call]) -> int:
@@ -82,3 +77,7 @@ def what_was_seen(evidence: Evidence, boards: list[Board], program: Program | No
 def crashed_with(evidence: Evidence, *texts: str) -> bool:
     crashed = evidence.job.crashed
     return bool(crashed and crashed.raised and any(text in crashed.raised.message for text in texts))
+
+
+def ranks_named(programs: list[Program]) -> str:
+    return words.numbered("rank", (program.rank or 0 for program in programs))

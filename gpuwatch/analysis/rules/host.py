@@ -13,8 +13,8 @@ from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of
 from gpuwatch.analysis.model import Finding, Location
 from gpuwatch.analysis.phases import lasting_recompiles
-from gpuwatch.analysis.rules.common import at
 from gpuwatch.analysis.rules.stalls import Stall, find_stall
+from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import CPU
 from gpuwatch.recording.format import ANOTHER_THREAD_SAVES
 

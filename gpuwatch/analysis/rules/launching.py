@@ -13,7 +13,7 @@ from gpuwatch.analysis.frameworks import framework_of
 from gpuwatch.analysis.ledger import launches_block
 from gpuwatch.analysis.model import BUSY, Finding
 from gpuwatch.analysis.rules.common import heaviest
-from gpuwatch.analysis.rules.loading import change_loader
+from gpuwatch.analysis.rules.loader_settings import change_loader
 from gpuwatch.analysis.rules.stalls import find_stall
 from gpuwatch.recording.facts import Loader, Observation
 

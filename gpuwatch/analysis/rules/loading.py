@@ -12,15 +12,14 @@ from gpuwatch.analysis import edits, syntax, words
 from gpuwatch.analysis.activities import Activity, calling_frame
 from gpuwatch.analysis.cores import Cores
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.frameworks import framework_of, settings_call
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import at
+from gpuwatch.analysis.rules.loader_settings import change_loader, setting
 from gpuwatch.analysis.rules.stalls import Stall, find_stall
+from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import Frame, Loader
 
 _BUSY_WORKER = 0.6
-_POSITIONS = {"num_workers": 5, "pin_memory": 7}
 
 
 def _loop_and_loader(stall: Stall) -> tuple[Frame | None, Loader | None]:
@@ -35,37 +34,6 @@ def _loop_and_loader(stall: Stall) -> tuple[Frame | None, Loader | None]:
         )
         batches = [batches[int(np.bincount(due.argmin(axis=0), stall.weights[waited]).argmax())]]
     return stall.where()[0], loaders[batches[0].series.owner] if batches else None
-
-
-def setting(program: Program, name: str) -> str:
-    return f"dataloader_{name}" if framework_of(program) == "trainer" else name
-
-
-def change_loader(program: Program, loader: Loader | None, **values: object) -> tuple[str, list[edits.Edit]]:
-    """Where to set these, in words, and the edits that do."""
-    named = {setting(program, name): value for name, value in values.items()}
-    what = words.listing(f"`{name}={value}`" for name, value in named.items())
-    if framework_of(program) == "trainer":
-        call, owner = settings_call(program), "the TrainingArguments"
-    else:
-        call, owner = syntax.call_at(program, loader.stack, "DataLoader") if loader else None, "the DataLoader"
-    text, changes = f"{what} to {owner}{at(syntax.place(call))}", edits.set_keywords(call, _POSITIONS, **named)
-    if loader and loader.spawns and not loader.workers and "num_workers" in values:
-        frames = program.user_frames(loader.loop_stack)
-        top = next((frame for frame in frames if frame.function == "<module>" and frame.file.endswith(".py")), None)
-        if program.process.notebook:
-            return (
-                f"{text}. Workers are spawned here, so the dataset's class must be in a .py file that you import",
-                changes,
-            )
-        start = top and syntax.statement_at(program, top)
-        if guard := edits.guard_main(start) if start else []:
-            text += (
-                ". Workers are spawned here and import the script again, so it also needs an `if __name__ == "
-                '"__main__":` guard'
-            )
-        changes = changes and changes + guard
-    return text, changes
 
 
 def _cores_phrase(cores: Cores) -> str:

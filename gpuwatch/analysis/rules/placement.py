@@ -8,14 +8,13 @@ from collections.abc import Iterator
 
 from gpuwatch.analysis import edits, model, syntax, words
 from gpuwatch.analysis.activities import Activity
+from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of, how_to_use_gpus, settings_call
-from gpuwatch.analysis.hardware import Board, titles
 from gpuwatch.analysis.ledger import shares_by_nvml
 from gpuwatch.analysis.model import Finding, Location
 from gpuwatch.analysis.program import Call, Program
 from gpuwatch.analysis.rules.common import (
-    at,
     boards_at,
     count_of,
     crashed_with,
@@ -25,6 +24,7 @@ from gpuwatch.analysis.rules.common import (
     what_was_seen,
     work_of,
 )
+from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import CPU, NONE, Choice, Context, Frame, Handoff, Observation
 
 _MOST_WORK, _SUBSTANTIAL_WORK = 0.8, 0.25

@@ -6,18 +6,15 @@ import ast
 from collections.abc import Iterator
 
 from gpuwatch.analysis import edits, syntax, words
+from gpuwatch.analysis.board import titles
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of, how_to_use_gpus, settings_call
-from gpuwatch.analysis.hardware import titles
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import at, crashed_with, free_boards, ids, what_was_seen
+from gpuwatch.analysis.rules.common import crashed_with, free_boards, ids, ranks_named, what_was_seen
 from gpuwatch.analysis.rules.placement import chosen_index
+from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import NONE, Context, Tenants
-
-
-def ranks_named(programs: list[Program]) -> str:
-    return words.numbered("rank", (program.rank or 0 for program in programs))
 
 
 def _select_device(program: Program, context: Context | None) -> tuple[str, list[edits.Edit]]:

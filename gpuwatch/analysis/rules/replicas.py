@@ -10,7 +10,8 @@ from gpuwatch.analysis import edits, syntax, words
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import at, boards_at, crashed_with, data_parallels, device_name, ids
+from gpuwatch.analysis.rules.common import boards_at, crashed_with, data_parallels, device_name, ids
+from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import Stray
 
 _WHAT_IS_COPIED = "For each GPU, DataParallel copies only what is registered: parameters, buffers and submodules"

@@ -7,20 +7,13 @@ import re
 from collections.abc import Iterator
 
 from gpuwatch.analysis import edits, syntax, words
+from gpuwatch.analysis.board import titles
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of
-from gpuwatch.analysis.hardware import titles
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import (
-    at,
-    boards_at,
-    crashed_with,
-    data_parallels,
-    free_boards,
-    ids,
-    what_was_seen,
-)
+from gpuwatch.analysis.rules.common import boards_at, crashed_with, data_parallels, free_boards, ids, what_was_seen
+from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import Argument, Split, Wrapper
 
 _SMALLEST_GATHER = 4 << 20

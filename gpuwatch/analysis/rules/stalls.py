@@ -11,8 +11,8 @@ import numpy as np
 
 from gpuwatch.analysis import model, words
 from gpuwatch.analysis.activities import calling_frame
+from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import Board, titles
 from gpuwatch.analysis.ledger import Account
 from gpuwatch.analysis.model import Finding, Location
 from gpuwatch.analysis.phases import Phase

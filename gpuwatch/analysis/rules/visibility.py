@@ -6,14 +6,16 @@ import ast
 from collections.abc import Iterator
 
 from gpuwatch.analysis import syntax, words
+from gpuwatch.analysis.board import titles
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import mask_of, select, titles
+from gpuwatch.analysis.hardware import mask_of, select
 from gpuwatch.analysis.model import Finding, Severity
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import at, crashed_with, ids
+from gpuwatch.analysis.rules.common import crashed_with, ids
+from gpuwatch.analysis.words import at
+from gpuwatch.device_mask import MASK_VARIABLE
 from gpuwatch.recording.facts import NONE, Device, Driver, MaskChange, MaskRead, NoDriver, Torch
 
-MASK = "CUDA_VISIBLE_DEVICES"
 _NO_CUDA_ERRORS = (
     "not compiled with CUDA",
     "no NVIDIA driver",
@@ -55,8 +57,8 @@ def cuda_unavailable(evidence: Evidence, program: Program) -> Iterator[Finding]:
         fix = "Install a CUDA build of torch; pytorch.org gives the command for your driver."
     elif mask is not None and not select(mask, cards) and not mask.startswith("MIG-"):
         severity, changes = "warning", program.log.all(MaskChange)
-        title = f'CUDA is unavailable: the mask `{MASK}="{mask}"` {"selects no card" if mask else "is empty"}.'
-        facts, fix = [seen], f"Unset `{MASK}`, or set it to indices from 0 to {len(cards) - 1}."
+        title = f'CUDA is unavailable: the mask `{MASK_VARIABLE}="{mask}"` {"selects no card" if mask else "is empty"}.'
+        facts, fix = [seen], f"Unset `{MASK_VARIABLE}`, or set it to indices from 0 to {len(cards) - 1}."
         location = program.locate(changes[-1].stack) if changes else location
     elif driver and driver.cuda and torch.cuda and int(torch.cuda.partition(".")[0]) > driver.cuda // 1000:
         supported = f"{driver.cuda // 1000}.{driver.cuda % 1000 // 10}"
@@ -95,7 +97,7 @@ def mask_too_late(evidence: Evidence, program: Program) -> Iterator[Finding]:
             return
     elif read.mask and read.count and read.count > len(read.mask.split(",")):
         # It was read before the watch began, and only the number of devices shows that it came too late.
-        settings = syntax.find(program, lambda node: isinstance(node, ast.Constant) and node.value == MASK)
+        settings = syntax.find(program, lambda node: isinstance(node, ast.Constant) and node.value == MASK_VARIABLE)
         wanted, location = read.mask, settings[0].location if settings else None
     else:
         return
@@ -103,14 +105,14 @@ def mask_too_late(evidence: Evidence, program: Program) -> Iterator[Finding]:
     when = f"at {program.location_of(first)}, in {words.code(program.line_of(first))}" if first else "earlier"
     value = "unset" if wanted is None else f'set to "{wanted}"'
     used = evidence.hardware.used(program)
-    sooner = f"before `import torch`, or on the command line: `{MASK}={wanted or '...'} python ...`"
+    sooner = f"before `import torch`, or on the command line: `{MASK_VARIABLE}={wanted or '...'} python ...`"
     if program.process.notebook:
         sooner = "in the first cell, and restart the kernel"
     yield Finding(
         id="mask-too-late",
         severity="critical",
         devices=ids(board for board in visible if not board.workers),
-        title=f"`{MASK}` was {value}{at(location)}, after CUDA had read it, so it had no effect.",
+        title=f"`{MASK_VARIABLE}` was {value}{at(location)}, after CUDA had read it, so it had no effect.",
         evidence=[
             f"CUDA read the variable {when}, and never reads it again. Even `torch.cuda.is_available()` is enough.",
             (

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuwatch.analysis import edits, syntax, words
+from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import Board, titles
 from gpuwatch.analysis.model import Finding, Location
 from gpuwatch.analysis.program import Call, Program
-from gpuwatch.analysis.rules.common import at, boards_at, count_of, data_parallels, ids, what_was_seen, work_of
+from gpuwatch.analysis.rules.common import boards_at, count_of, data_parallels, ids, what_was_seen, work_of
 from gpuwatch.analysis.rules.entries import Entry, call_the_wrapper, entry_into, wrapper_name
+from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import NONE, Frame, Wrapper
 
 _MINOR_WORK, _MOST_WORK = 0.1, 0.5

@@ -7,8 +7,9 @@ import signal
 from collections import defaultdict
 
 from gpuwatch.analysis import words
+from gpuwatch.analysis.board import titles
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import mask_of, titles
+from gpuwatch.analysis.hardware import mask_of
 from gpuwatch.analysis.job import Job
 from gpuwatch.analysis.model import Crash, Host, RankRow
 from gpuwatch.analysis.program import Program

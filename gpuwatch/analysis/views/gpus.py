@@ -7,9 +7,10 @@ from collections import defaultdict
 import numpy as np
 
 from gpuwatch.analysis import model, words
+from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.catalog import PLACEMENT
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import Board, mask_of, titles
+from gpuwatch.analysis.hardware import mask_of
 from gpuwatch.analysis.ledger import OTHER_GPU, shares_by_nvml, whole_run
 from gpuwatch.analysis.model import Finding, Gpu
 from gpuwatch.analysis.phases import Phase, Phases, find_phases

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from gpuwatch.analysis import words
+from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import Board
 from gpuwatch.analysis.model import Cell, Location, ModuleMap, ModuleRow
 from gpuwatch.analysis.program import Program
 from gpuwatch.recording.facts import CPU, Observation

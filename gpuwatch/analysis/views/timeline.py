@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.hardware import Board
 from gpuwatch.analysis.ledger import Account
 from gpuwatch.analysis.model import Timeline, Track
 from gpuwatch.analysis.phases import PHASE_NAMES

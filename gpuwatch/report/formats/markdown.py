@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from gpuwatch.analysis.model import Diagnosis, Finding, HostTime, Location
+from gpuwatch.printable import one_line, printable
 from gpuwatch.report import wording
-from gpuwatch.report.text import code_spans, one_line, printable
+from gpuwatch.report.text import code_spans
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&#~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain
 _BLOCK_MARKER = re.compile(r"^(\d*)([-+=.)])(?=\s|\2|$)")

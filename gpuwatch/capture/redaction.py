@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 
-from gpuwatch.recording.format import MASK
+from gpuwatch.recording.format import REDACTED
 
 # A whole word of a name, so that `tokenizer`, `max_tokens` and `monkey` are no secrets.
 _SECRET_WORD = re.compile(
@@ -36,23 +36,23 @@ def _is_secret(name: str) -> bool:
     return " " not in name and bool(_SECRET_WORD.search(words)) and not _HARMLESS.search(words)
 
 
-def mask_text(text: str, is_code: bool = False) -> str:
+def redact(text: str, is_code: bool = False) -> str:
     """Also makes the text valid Unicode: a path or an argument may hold any bytes."""
     text = text.encode(errors="replace").decode()
-    text, position = _ALWAYS.sub(MASK, _mask_literals(text) if is_code else text), 0
+    text, position = _ALWAYS.sub(REDACTED, _redact_literals(text) if is_code else text), 0
     while match := _NAMED_VALUE.search(text, position):
         name, link, value = match["name"], match["link"], "quoted" if match["quote"] else "bare"
         # In code, `token=token` passes a variable on. Only an option, a URL or a shell's NAME=value holds the secret.
         in_shell = link == "=" and (name.isupper() or text[match.start() - 1 : match.start()] in ("?", "&"))
         is_literal = name.startswith("-") or (not link.isspace() and (value == "quoted" or not is_code or in_shell))
         if is_literal and _is_secret(name):
-            text = text[: match.start(value)] + MASK + text[match.end(value) :]
+            text = text[: match.start(value)] + REDACTED + text[match.end(value) :]
         position = match.end("name")
     return text
 
 
-def _mask_literals(code: str) -> str:
-    """Masks every string that the code gives to a secret's name. Lines keep their numbers."""
+def _redact_literals(code: str) -> str:
+    """Hides every string that the code gives to a secret's name. Lines keep their numbers."""
     if not re.search(r"['\"]", code):
         return code
     try:
@@ -65,10 +65,9 @@ def _mask_literals(code: str) -> str:
     for node in sorted(secrets, key=lambda each: (each.lineno, each.col_offset), reverse=True):
         first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
         quote = '"""' if last > first else lines[first][: node.end_col_offset][-1:].decode()
-        masked = (quote + MASK + "\n" * (last - first) + quote).encode()
-        lines[first : last + 1] = (lines[first][: node.col_offset] + masked + lines[last][node.end_col_offset :]).split(
-            b"\n"
-        )
+        redacted = (quote + REDACTED + "\n" * (last - first) + quote).encode()
+        joined = lines[first][: node.col_offset] + redacted + lines[last][node.end_col_offset :]
+        lines[first : last + 1] = joined.split(b"\n")
     return b"\n".join(lines).decode()
 
 
@@ -101,26 +100,25 @@ def _strings(node: ast.AST) -> Iterator[ast.expr]:
     """But not those that only say where a secret is kept, as in os.environ["API_KEY"]."""
     if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and isinstance(node.value, (str, bytes))):
         value = getattr(node, "value", None)
-        if not (
-            isinstance(value, str) and (not value or (re.fullmatch(r"[A-Z_]+|-[\w-]+", value) and _is_secret(value)))
-        ):
+        only_names_it = isinstance(value, str) and re.fullmatch(r"[A-Z_]+|-[\w-]+", value) and _is_secret(value)
+        if value != "" and not only_names_it:
             yield node
     elif not isinstance(node, (ast.Lambda, ast.Subscript)):
         for child in ast.iter_child_nodes(node):
             yield from _strings(child)
 
 
-def mask_command(command: Iterable[str]) -> list[str]:
-    masked: list[str] = []
+def redact_command(command: Iterable[str]) -> list[str]:
+    redacted: list[str] = []
     secret_follows = False
     for word in command:
         name, equals, _ = word.partition("=")
         named_secret = bool(re.fullmatch(r"[\w.+-]+", name)) and _is_secret(name)
         if secret_follows and not word.startswith("--"):
-            masked.append(MASK)
-        elif equals and named_secret and masked[-1:] != ["-c"]:
-            masked.append(f"{name}={MASK}")
+            redacted.append(REDACTED)
+        elif equals and named_secret and redacted[-1:] != ["-c"]:
+            redacted.append(f"{name}={REDACTED}")
         else:
-            masked.append(mask_text(word))
+            redacted.append(redact(word))
         secret_follows = word.startswith("-") and named_secret and not equals
-    return masked
+    return redacted

@@ -1,0 +1,124 @@
+"""One GPU of a run: who saw it, who worked on it, and its readings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from gpuwatch.analysis import words
+from gpuwatch.analysis.program import Program
+from gpuwatch.recording.facts import Context, Tenant
+from gpuwatch.recording.reader import Table
+
+_LONGEST_SAMPLE = 2.0  # a reading speaks for at most this many seconds before it
+
+
+@dataclass(eq=False)
+class Board:
+    """A physical GPU, a MIG slice or a virtual GPU."""
+
+    host: str
+    uuid: str
+    name: str
+    memory: int | None
+    card_index: int | None = None
+    max_clock: int | None = None
+    mig: bool = False
+    number: int | None = None  # its CUDA index, or its card's where the ranks number it differently
+    several_hosts: bool = False
+    seen_by: dict[Program, int] = field(default_factory=dict)  # with their CUDA index for it
+    read_by: list[tuple[Program, int]] = field(default_factory=list)  # with their NVML index for it
+    others: list[Tenant] = field(default_factory=list)  # programs outside this run that hold it
+
+    @property
+    def label(self) -> str:
+        return f"card:{self.card_index}" if self.number is None else f"cuda:{self.number}"
+
+    @property
+    def id(self) -> str:
+        return f"{self.host}/{self.label}" if self.several_hosts else self.label
+
+    @property
+    def title(self) -> str:
+        title = f"Card {self.card_index}" if self.number is None else f"GPU {self.number}"
+        return f"{self.host} {title}" if self.several_hosts else title
+
+    @property
+    def hidden(self) -> bool:
+        return not self.seen_by
+
+    @cached_property
+    def workers(self) -> list[Program]:
+        """The processes whose modules ran on it. Where a process calls none, a context must do as the sign."""
+        return [
+            program
+            for program, index in self.seen_by.items()
+            if index in program.work_by_device or (not program.work_by_device and self.context_of(program))
+        ]
+
+    @property
+    def free(self) -> bool:
+        return not (self.hidden or self.workers or self.others)
+
+    def context_of(self, program: Program) -> Context | None:
+        return next((each for each in program.log.all(Context) if each.device == self.seen_by.get(program)), None)
+
+    @cached_property
+    def module_calls(self) -> int:
+        return sum(call.count for p in self.workers for call in p.calls if call.site.device == self.seen_by[p])
+
+    @cached_property
+    def readings(self) -> Table:
+        return self._rows("readings")
+
+    @cached_property
+    def utilization(self) -> tuple[np.ndarray, np.ndarray]:
+        """Times and shares: the driver's own samples, or else the polled counter, which aliases."""
+        for table in (self._rows("utilization"), self.readings):
+            if table and (known := np.isfinite(table["percent"])).any():
+                return table["time"][known], table["percent"][known].astype(np.float64) / 100
+        return np.zeros(0), np.zeros(0)
+
+    def busy_between(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each interval between the edges: the seconds that NVML covers, and how many of them were busy."""
+        times, shares = self.utilization
+        if len(times) < 2:
+            return np.zeros(len(edges) - 1), np.zeros(len(edges) - 1)
+        lengths = np.diff(times, prepend=times[0])
+        lengths[lengths > _LONGEST_SAMPLE] = 0
+        covered, busy = (np.diff(np.interp(edges, times, np.cumsum(v))) for v in (lengths, lengths * shares))
+        return covered, busy
+
+    def tensor_peak(self, program: Program) -> float:
+        table = program.log.tables["tensors"]
+        return float(table["peak"][table["device"] == self.seen_by[program]].max(initial=0)) * 2**20
+
+    @cached_property
+    def memory_peak(self) -> int | None:
+        if self.readings and np.isfinite(self.readings["memory"]).any():
+            return int(np.nanmax(self.readings["memory"]) * 2**20)
+        return int(sum(map(self.tensor_peak, self.seen_by))) if any(map(self.context_of, self.seen_by)) else None
+
+    def _rows(self, name: str) -> Table:
+        parts = [(p.log.tables[name], p.log.tables[name]["card"] == index) for p, index in self.read_by]
+        parts = [(table, rows) for table, rows in parts if rows.any()]
+        if not parts:
+            return {}
+        merged = {column: np.concatenate([table[column][rows] for table, rows in parts]) for column in parts[0][0]}
+        order = np.argsort(merged["time"], kind="stable")
+        return {column: values[order] for column, values in merged.items()}
+
+
+def titles(boards: Iterable[Board]) -> str:
+    """As in "GPU 1" and "GPUs 1-3"."""
+    boards = list(boards)
+    hosts = {board.host for board in boards}
+    if len(hosts) > 1:
+        return f"{len(boards)} GPUs on {len(hosts)} hosts"
+    if len(boards) == 1 or any(board.number is None for board in boards):
+        return words.listing(board.title for board in boards)
+    numbers = words.numbered("GPU", (board.number or 0 for board in boards))
+    return f"{boards[0].host} {numbers}" if boards and boards[0].several_hosts else numbers

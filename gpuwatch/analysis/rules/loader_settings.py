@@ -1,0 +1,42 @@
+"""Says where a DataLoader's settings are made, in the script or its framework, and writes the edit."""
+
+from __future__ import annotations
+
+from gpuwatch.analysis import edits, syntax, words
+from gpuwatch.analysis.frameworks import framework_of, settings_call
+from gpuwatch.analysis.program import Program
+from gpuwatch.analysis.words import at
+from gpuwatch.recording.facts import Loader
+
+_POSITIONS = {"num_workers": 5, "pin_memory": 7}
+
+
+def setting(program: Program, name: str) -> str:
+    return f"dataloader_{name}" if framework_of(program) == "trainer" else name
+
+
+def change_loader(program: Program, loader: Loader | None, **values: object) -> tuple[str, list[edits.Edit]]:
+    """Where to set these, in words, and the edits that do."""
+    named = {setting(program, name): value for name, value in values.items()}
+    what = words.listing(f"`{name}={value}`" for name, value in named.items())
+    if framework_of(program) == "trainer":
+        call, owner = settings_call(program), "the TrainingArguments"
+    else:
+        call, owner = syntax.call_at(program, loader.stack, "DataLoader") if loader else None, "the DataLoader"
+    text, changes = f"{what} to {owner}{at(syntax.place(call))}", edits.set_keywords(call, _POSITIONS, **named)
+    if loader and loader.spawns and not loader.workers and "num_workers" in values:
+        frames = program.user_frames(loader.loop_stack)
+        top = next((frame for frame in frames if frame.function == "<module>" and frame.file.endswith(".py")), None)
+        if program.process.notebook:
+            return (
+                f"{text}. Workers are spawned here, so the dataset's class must be in a .py file that you import",
+                changes,
+            )
+        start = top and syntax.statement_at(program, top)
+        if guard := edits.guard_main(start) if start else []:
+            text += (
+                ". Workers are spawned here and import the script again, so it also needs an `if __name__ == "
+                '"__main__":` guard'
+            )
+        changes = changes and changes + guard
+    return text, changes

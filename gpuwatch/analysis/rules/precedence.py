@@ -1,0 +1,64 @@
+"""Keeps one finding for each root cause, and puts the most important first."""
+
+from __future__ import annotations
+
+from gpuwatch.analysis.model import Finding
+
+# One root cause gives one finding: each of these is left out when any of its more specific causes was found.
+GIVES_WAY_TO = {
+    "not-parallelized": (
+        "wrapper-bypassed",
+        "wrapper-discarded",
+        "wrapper-unused",
+        "devices-take-turns",
+        "device-excluded",
+        "single-rank",
+        "mask-too-late",
+        "unregistered-tensor",
+        "replica-uses-original",
+        "split-mismatch",
+        "batch-too-small",
+    ),
+    "unregistered-tensor": ("replica-uses-original",),
+    "batch-too-small": ("split-mismatch",),
+    "model-on-cpu": ("cuda-unavailable",),
+    "device-excluded": ("mask-too-late",),
+    "device-order": ("mask-too-late",),
+    "ranks-share-gpu": ("mask-too-late",),
+    "stray-context": ("mask-too-late", "ranks-share-gpu"),
+    "input-starved": ("cpu-limited",),
+    "underfilled": ("straggler", "communication-bound", "launch-bound", "hang", "other-process"),
+}
+# The same wait on most ranks is theirs in common; on a few, it is what makes them stragglers.
+_MOST_RANKS = 0.5
+
+
+def root_causes(findings: list[Finding]) -> list[Finding]:
+    present = {finding.id for finding in findings}
+    specific = [finding for finding in findings if present.isdisjoint(GIVES_WAY_TO.get(finding.id, ()))]
+    return sorted(_without_echoes(specific), key=_importance)
+
+
+def _without_echoes(findings: list[Finding]) -> list[Finding]:
+    """A straggler, and the timing finding at its line, are one cause."""
+    late = next((finding for finding in findings if finding.id == "straggler"), None)
+    echoes = [f for f in findings if late and f is not late and f.share and str(f.location) == str(late.location)]
+    if late is None or not echoes:
+        return findings
+    if len(echoes[0].devices) > _MOST_RANKS * len(late.devices):
+        echoes[0].evidence.append(late.title)
+        return [finding for finding in findings if finding is not late]
+    late.evidence.append(echoes[0].title)
+    if echoes[0].id != "host-work":
+        late.fix, late.diff = echoes[0].fix, echoes[0].diff
+    return [finding for finding in findings if finding is not echoes[0]]
+
+
+def _importance(finding: Finding) -> tuple[object, ...]:
+    leaves_whole_gpus_idle = finding.share is None and finding.severity == "critical"
+    lost = max(len(finding.devices), 1) * (finding.share or (1.0 if leaves_whole_gpus_idle else 0.05))
+    if finding.id in ("device-excluded", "single-rank", "devices-take-turns"):
+        lost = len(finding.devices) - (finding.id == "devices-take-turns")
+    # More GPUs would only starve too, so not-parallelized comes after the timing findings.
+    last = finding.id == "not-parallelized"
+    return not finding.explains_crash, not finding.corrupts_training, finding.severity == "info", last, -lost
