@@ -20,6 +20,7 @@ from gpuwatch.errors import GpuwatchError, say
 from gpuwatch.launch import settings, startup
 from gpuwatch.launch.command import short_name
 from gpuwatch.launch.folders import choose_folder
+from gpuwatch.recording.folder import unwritable
 from gpuwatch.recording.presence import Presence
 from gpuwatch.result import Run
 from gpuwatch.verdict import conclude, shown
@@ -70,7 +71,7 @@ class Watch(contextlib.ContextDecorator):
         try:
             session = capture.Session(path, run_id)
         except OSError as error:
-            raise GpuwatchError(f"cannot write to the output folder {path}: {error.strerror}") from None
+            raise unwritable(path, error) from None
         CardSampler(session.recorder)
         session.recorder.before_flush(WRITING, presence.refresh)
         run._flush = session.recorder.flush

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from gpuwatch.analysis.model import Diagnosis, Finding
+    from gpuwatch.recording.reader import Log
 
 
 class Run:
@@ -84,7 +85,7 @@ class Run:
             self._shown_in_cell = cell
             ipython.display.display({"text/html": self._repr_html_(), "text/plain": self.diagnosis.headline}, raw=True)
 
-    def _logs(self) -> Any:
+    def _logs(self) -> list[Log]:
         from gpuwatch.recording.reader import read_run
 
         if self._flush:

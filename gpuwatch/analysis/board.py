@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.program import Program
-from gpuwatch.recording.facts import Context, Tenant
+from gpuwatch.recording.facts import Context, Tenant, Tenants
 from gpuwatch.recording.reader import Table
 
 _LONGEST_SAMPLE = 2.0  # a reading speaks for at most this many seconds before it
@@ -81,6 +81,12 @@ class Board:
             if table and (known := np.isfinite(table["percent"])).any():
                 return table["time"][known], table["percent"][known].astype(np.float64) / 100
         return np.zeros(0), np.zeros(0)
+
+    @cached_property
+    def tenancies(self) -> list[tuple[float, list[Tenant]]]:
+        """The compute processes on it, from each time at which they changed."""
+        changes = ((p, each) for p, index in self.read_by for each in p.log.all(Tenants) if each.card == index)
+        return sorted(((p.at(each.time), each.tenants) for p, each in changes), key=lambda pair: pair[0])
 
     def busy_between(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each interval between the edges: the seconds that NVML covers, and how many of them were busy."""

@@ -6,6 +6,7 @@ import math
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.model import BusyChange, Comparison, Diagnosis, Finding, Group, Pace
+from gpuwatch.analysis.pace import speedup_without
 
 
 def compare(before: Diagnosis, after: Diagnosis) -> Comparison:
@@ -13,6 +14,7 @@ def compare(before: Diagnosis, after: Diagnosis) -> Comparison:
     # A finding that the second run had no way to show is not fixed.
     could_show = {each.id for each in old.values() if _could_show(each, before, after)}
     fixed = [finding for id, finding in old.items() if id not in new and id in could_show]
+    unjudged = [id for id in old if id not in new and id not in could_show]
     reasons = _not_comparable(before, after)
     speedup = interval = None
     if before.pace and after.pace and not reasons:
@@ -28,9 +30,8 @@ def compare(before: Diagnosis, after: Diagnosis) -> Comparison:
         busy=_busy_changes(before, after),
         speedup=speedup,
         speedup_range=interval,
-        predicted_speedup=1 / max(1 - saved, 0.02) if saved else None,
-        not_comparable=reasons
-        + [f"The second run could not have shown `{id}`." for id in old.keys() - could_show - new.keys()],
+        predicted_speedup=speedup_without(saved) if saved else None,
+        not_comparable=reasons + [f"The second run could not have shown `{id}`." for id in unjudged],
     )
     comparison.headline = _headline(comparison)
     return comparison
@@ -65,9 +66,8 @@ def _not_comparable(before: Diagnosis, after: Diagnosis) -> list[str]:
         reasons.append("The runs trained different models.")
     for name, run in (("first", before), ("second", after)):
         if run.pace is None and not run.virtual:
-            reasons.append(
-                f"The {name} run {'crashed too early' if run.crash else 'was too short'} to measure its throughput."
-            )
+            why = "crashed too early" if run.crash else "was too short"
+            reasons.append(f"The {name} run {why} to measure its throughput.")
     if before.pace and after.pace and before.pace.unit != after.pace.unit:
         reasons.append(f"One run counts in {before.pace.unit}s and the other in {after.pace.unit}s.")
     return reasons
@@ -107,13 +107,10 @@ def _busy_changes(before: Diagnosis, after: Diagnosis) -> list[BusyChange]:
 
 
 def _headline(comparison: Comparison) -> str:
+    changes = {"fixed": comparison.fixed, "still there": comparison.remaining, "new": comparison.new}
     parts = [
-        f"{words.listing(f'`{finding.id}`' for finding in findings)} {'is' if len(findings) == 1 else 'are'} {state}"
-        for state, findings in (
-            ("fixed", comparison.fixed),
-            ("still there", comparison.remaining),
-            ("new", comparison.new),
-        )
+        f"{words.listing(f'`{each.id}`' for each in findings)} {words.agreeing(len(findings), 'is', 'are')} {state}"
+        for state, findings in changes.items()
         if findings
     ]
     text = "; ".join(parts) or "No finding changed"

@@ -50,9 +50,8 @@ def _diff_file(edits: list[Edit]) -> str:
 
 def _as_saved(text: str, source: Source) -> list[str]:
     """The lines with the file's own endings, or the diff would not apply."""
-    lines = [
-        line + source.newline for line in ("\ufeff" * source.byte_order_mark + text).removesuffix("\n").split("\n")
-    ]
+    text = f"\ufeff{text}" if source.byte_order_mark else text
+    lines = [line + source.newline for line in text.removesuffix("\n").split("\n")]
     if not source.ends_in_newline:
         lines[-1] = lines[-1].removesuffix(source.newline) + "\n\\ No newline at end of file\n"
     return lines
@@ -75,7 +74,7 @@ def insert_before(statement: Piece, line: str) -> Edit:
 
 def set_keywords(call: Piece | None, positions: dict[str, int] | None = None, **values: object) -> list[Edit]:
     """`positions` says where an argument stands if it is given without its name. `**options` may hold anything."""
-    if call is None or not (call.node.args or call.node.keywords):
+    if call is None:
         return []
     edits, added = [], ""
     for name, value in values.items():
@@ -87,9 +86,9 @@ def set_keywords(call: Piece | None, positions: dict[str, int] | None = None, **
             return []
         else:
             added += f", {name}={value}"
-    last = max((*call.node.args, *call.node.keywords), key=lambda node: (node.end_lineno, node.end_col_offset))
-    end = last.end_lineno, last.end_col_offset
-    return [*edits, Edit(call, end, end, added)]
+    ends = [(node.end_lineno, node.end_col_offset) for node in (*call.node.args, *call.node.keywords)]
+    end = max(ends, default=(call.node.end_lineno, call.node.end_col_offset - 1))
+    return [*edits, Edit(call, end, end, added if ends else added.removeprefix(", "))]
 
 
 def ensure_import(piece: Piece, module: str) -> list[Edit]:
@@ -129,7 +128,7 @@ def _indented(statement: Piece, heading: str) -> list[Edit]:
     first, last = statement.node.lineno, statement.node.end_lineno
     lines = [line for line in range(first, last + 1) if line not in in_strings and _line(statement, line).strip()]
     step = "\t" if "\n\t" in statement.program.sources[statement.file] else "    "
-    return [Edit(statement, (line, 0), (line, 0), heading * (line == first) + step) for line in lines]
+    return [Edit(statement, (line, 0), (line, 0), heading + step if line == first else step) for line in lines]
 
 
 def _line(piece: Piece, number: int) -> str:

@@ -14,7 +14,6 @@ from gpuwatch.analysis.cores import Cores
 from gpuwatch.analysis.idleness import bit
 from gpuwatch.analysis.phases import PHASE_NAMES, Phase, Phases
 from gpuwatch.analysis.samples import Samples
-from gpuwatch.recording.facts import CPU
 from gpuwatch.recording.format import ANOMALY_DETECTION
 
 OTHER_GPU = "other-gpu"  # idle while another GPU of the same process works: a matter of placement, not of the host
@@ -85,7 +84,7 @@ def open_account(board: Board, samples: Samples, idle: np.ndarray, waiting: np.n
         cause[rows] = _CODE[new]
 
     loading, launching = activity == Activity.DATA_LOADING, np.isin(activity, LAUNCHING)
-    if any(events.series.devices == [CPU] for events in program.events_of("step")):
+    if program.steps_on_cpu:
         relabel(activity == Activity.OPTIMIZER, "host-work")
     if cores.limited:
         relabel(loading | ((activity == Activity.OTHER_PYTHON) & (cores.threads > cores.available)), "cpu-limited")

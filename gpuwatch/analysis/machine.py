@@ -8,29 +8,21 @@ from gpuwatch.analysis import words
 from gpuwatch.analysis.model import Diagnosis, Gpu
 
 
-def usable_gpus(diagnosis: Diagnosis) -> list[Gpu]:
-    unavailable = any(finding.id == "cuda-unavailable" for finding in diagnosis.findings)
-    return [] if unavailable else [gpu for gpu in diagnosis.devices if gpu.state != "hidden"]
-
-
 def as_machine(diagnosis: Diagnosis) -> Diagnosis:
-    usable, hidden = usable_gpus(diagnosis), sum(gpu.state == "hidden" for gpu in diagnosis.devices)
-    headline = (
-        f"torch can use {words.count(len(usable), 'GPU')}"
-        + f"; {words.count(hidden, 'card is', 'cards are')} hidden" * bool(hidden)
-    )
+    unavailable = any(finding.id == "cuda-unavailable" for finding in diagnosis.findings)
     taken = {device for finding in diagnosis.findings if finding.id == "other-process" for device in finding.devices}
-    devices = [
-        replace(gpu, status="in use" if gpu.id in taken else "free" if gpu in usable else "unusable", sentence="")
-        if gpu.state != "hidden"
-        else gpu
-        for gpu in diagnosis.devices
-    ]
-    findings = [replace(finding, location=None) for finding in diagnosis.findings]
+
+    def with_status(gpu: Gpu) -> Gpu:
+        status = "in use" if gpu.id in taken else "unusable" if unavailable else "free"
+        return gpu if gpu.state == "hidden" else replace(gpu, status=status, sentence="")
+
+    hidden = sum(gpu.state == "hidden" for gpu in diagnosis.devices)
+    usable = 0 if unavailable else len(diagnosis.devices) - hidden
+    besides = f"; {words.count(hidden, 'card is', 'cards are')} hidden" if hidden else ""
     return replace(
         diagnosis,
-        headline=f"{headline}." if usable else "torch can use no GPU.",
-        devices=devices,
-        findings=findings,
+        headline=f"torch can use {words.count(usable, 'GPU')}{besides}." if usable else "torch can use no GPU.",
+        devices=list(map(with_status, diagnosis.devices)),
+        findings=[replace(finding, location=None) for finding in diagnosis.findings],
         notes=[],
     )

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gpuwatch.analysis.model import Pace
 from gpuwatch.analysis.phases import FEWEST_STEPS, Phase, Phases
-from gpuwatch.analysis.program import Events
+from gpuwatch.analysis.program import Events, Program
 from gpuwatch.analysis.samples import Samples
 from gpuwatch.recording.facts import Loader
 
 _BLOCKS = 8
 _STUDENT_T = 2.365  # 95%, for that many blocks
 _FULL_QUEUE = 0.9
+_MOST_SPEEDUP = 50
+
+
+def speedup_without(share: float) -> float:
+    """How many times as fast a run becomes when that share of its time goes."""
+    return 1 / max(1 - share, 1 / _MOST_SPEEDUP)
 
 
 def step_seconds(events: Events, phases: Phases) -> float | None:
     elapsed = phases.elapsed(Phase.STEADY, events.times)
-    first = max(int(np.searchsorted(elapsed, 0, "right")) - 1, 0)
+    first = _first_steady_mark(elapsed)
     steps = events.counts[-1] - events.counts[first]
     return float((elapsed[-1] - elapsed[first]) / steps) if steps else None
 
@@ -27,8 +35,7 @@ def find_pace(samples: Samples, ranks: int) -> Pace | None:
     if steps is None or not samples.long_enough:
         return None
     elapsed = phases.elapsed(Phase.STEADY, steps.times)
-    first = max(int(np.searchsorted(elapsed, 0, "right")) - 1, 0)
-    first = max(first, _queue_filled(samples, steps, first))
+    first = _queue_filled(samples, steps, _first_steady_mark(elapsed))
     counts, elapsed = steps.counts[first:], elapsed[first:]
     total, seconds = int(counts[-1] - counts[0]), float(elapsed[-1] - elapsed[0])
     if not total or not seconds:
@@ -39,16 +46,7 @@ def find_pace(samples: Samples, ranks: int) -> Pace | None:
         return float(np.diff(events.count_at(steps.times[[first, -1]]))[0]) / total
 
     forwards = max(program.events_of("forward") or program.events_of("no-grad"), key=per_step, default=None)
-    loaders, rows = program.log.by_id(Loader), None
-    batches = max(program.events_of("batch"), key=per_step, default=None)
-    if batches and per_step(batches) >= 0.5 and (size := loaders[batches.series.owner].batch_size):
-        rows = size * max(round(per_step(batches)), 1)
-    elif called := [call for call in program.calls if call.site.outermost and call.site.shape]:
-        call = max(called, key=lambda each: each.count)
-        wrapper = next((each for each in program.wrappers.values() if each.module == call.site.module), None)
-        rows = (call.site.shape or [1])[wrapper.dim if wrapper else 0] * max(
-            round(per_step(forwards)) if forwards else 1, 1
-        )
+    rows = _rows_per_step(program, per_step, forwards)
     return Pace(
         unit=phases.unit,
         steps=total,
@@ -58,6 +56,23 @@ def find_pace(samples: Samples, ranks: int) -> Pace | None:
         forwards_per_step=round(per_step(forwards), 1) if forwards else None,
         rows_per_step=rows and rows * ranks,
     )
+
+
+def _rows_per_step(program: Program, per_step: Callable[[Events], float], forwards: Events | None) -> int | None:
+    """By the loader that feeds the steps, or else by the model's input."""
+    batches = max(program.events_of("batch"), key=per_step, default=None)
+    if batches and per_step(batches) >= 0.5 and (size := program.log.by_id(Loader)[batches.series.owner].batch_size):
+        return size * max(round(per_step(batches)), 1)
+    called = [call for call in program.calls if call.site.outermost and call.site.shape]
+    call = max(called, key=lambda each: each.count, default=None)
+    if call is None or not call.site.shape:
+        return None
+    dim = next((each.dim for each in program.wrappers.values() if each.module == call.site.module), 0)
+    return call.site.shape[dim] * (max(round(per_step(forwards)), 1) if forwards else 1)
+
+
+def _first_steady_mark(elapsed: np.ndarray) -> int:
+    return max(int(np.searchsorted(elapsed, 0, "right")) - 1, 0)
 
 
 def _queue_filled(samples: Samples, steps: Events, first: int) -> int:

@@ -109,8 +109,8 @@ def _loop_span(program: Program, steps: Events | None) -> model.Span | None:
     probes = program.log.tables["probes"]
     stacks, rows = np.unique(probes["stack"], return_inverse=True)
     frames = [program.user_frame(stack) for stack in stacks.tolist()]
-    numbers = {place: n + 1 for n, place in enumerate(dict.fromkeys((f.file, f.line) for f in frames if f))}
-    lines = np.array([numbers[f.file, f.line] if f else 0 for f in frames], int)[rows]
+    numbers = {place: n + 1 for n, place in enumerate(dict.fromkeys(f.place for f in frames if f))}
+    lines = np.array([numbers[f.place] if f else 0 for f in frames], int)[rows]
     busy = probes["asked"] != probes["empty"]
     if not busy.any():
         return None

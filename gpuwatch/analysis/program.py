@@ -11,11 +11,13 @@ import numpy as np
 
 from gpuwatch.analysis.model import Location
 from gpuwatch.recording.facts import (
+    CPU,
     NONE,
     Compile,
     Ended,
     Frame,
     Module,
+    Observation,
     Raised,
     Rank,
     Series,
@@ -221,6 +223,11 @@ class Program:
             Call(self.sites[site], int(count), work) for site, (count, work) in totals if count and site in self.sites
         ]
 
+    @property
+    def compiles(self) -> bool:
+        """torch.compile was in play, so some module calls could not be seen."""
+        return any(observation.compiled for observation in self.log.all(Observation))
+
     @cached_property
     def work_by_device(self) -> dict[int, float]:
         """Where compiled code hides every call, inferred from the devices of the optimizers' parameters."""
@@ -236,6 +243,11 @@ class Program:
 
     def events_of(self, *kinds: str) -> list[Events]:
         return [events for events in self.events if events.series.kind in kinds]
+
+    @property
+    def steps_on_cpu(self) -> bool:
+        """Some optimizer has all its parameters on the CPU."""
+        return any(steps.series.devices == [CPU] for steps in self.events_of("step"))
 
     @property
     def trains(self) -> bool:

@@ -43,8 +43,8 @@ class Samples:
         blameless = np.isin(kinds[:, 0], LAUNCHING) | (entering & (kinds[:, 0] == Activity.OTHER_PYTHON))
         self.just_after = (self.late > VERY_LATE) & blameless[self.stack]
         self.activity[self.just_after] = Activity.OTHER_PYTHON
-        in_other_thread = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
-        self.activity[in_other_thread] = Activity.SAVING
+        self.another_thread_saves = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
+        self.activity[self.another_thread_saves] = Activity.SAVING
         collections = program.log.tables["collections"]
         self.collecting = self.overlap(collections["time"], collections["time"] + collections["seconds"])
 
@@ -103,8 +103,8 @@ class Samples:
         """The user's lines, heaviest first. A line's frames, which differ by expression, count as its heaviest."""
         lines: dict[tuple[str, int], tuple[Frame, float]] = {}
         for frame, seconds in self.rank_by(weights, pick or self.program.user_frame):
-            first, total = lines.get((frame.file, frame.line), (frame, 0.0))
-            lines[frame.file, frame.line] = first, total + seconds
+            first, total = lines.get(frame.place, (frame, 0.0))
+            lines[frame.place] = first, total + seconds
         return sorted(lines.values(), key=lambda pair: -pair[1])
 
     def hot_modules(self, weights: np.ndarray) -> list[tuple[int, float]]:

@@ -81,6 +81,19 @@ def calls_to(program: Program, *names: str) -> list[Piece]:
     return find(program, lambda node: callee(node).endswith(names))
 
 
+def calls_on_line(program: Program, frame: Frame, *names: str) -> list[Piece]:
+    """Of exactly these names."""
+    return find(program, lambda node: callee(node) in names and _covers(node, frame.line), frame.file)
+
+
+def keywords(program: Program, name: str) -> list[Piece]:
+    return find(program, lambda node: isinstance(node, ast.keyword) and node.arg == name)
+
+
+def strings(program: Program, text: str) -> list[Piece]:
+    return find(program, lambda node: isinstance(node, ast.Constant) and node.value == text)
+
+
 def call_at(program: Program, stack: int, *names: str) -> Piece | None:
     """The call of one of these names that a stack ran. With no stack, the only one in the source."""
     calls, frame = calls_to(program, *names), program.user_frame(stack)

@@ -60,17 +60,9 @@ def _calls(program: Program) -> Iterable[tuple[Any, ...]]:
         site = call.site
         device = f"cuda:{site.device}" if site.device >= 0 else "cpu" if site.device == CPU else None
         wrapper, location = program.wrappers.get(site.wrapper), program.locate(site.stack)
-        name, kind = program.name(site.module), program.kind(site.module)
-        yield (
-            program.rank,
-            name,
-            kind,
-            device,
-            call.count,
-            site.shape,
-            wrapper and wrapper.kind,
-            location and str(location),
-        )
+        module = program.name(site.module), program.kind(site.module)
+        caller = wrapper and wrapper.kind, location and str(location)
+        yield program.rank, *module, device, call.count, site.shape, *caller
 
 
 def _probes(samples: Samples) -> dict[str, Any]:

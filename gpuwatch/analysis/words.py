@@ -42,6 +42,16 @@ def times(number: int) -> str:
     return "once" if number == 1 else count(number, "time")
 
 
+def agreeing(number: float, singular: str, plural: str) -> str:
+    """The word that goes with that many."""
+    return singular if number == 1 else plural
+
+
+def cuda_version(number: int) -> str:
+    """NVML's 12040 is 12.4."""
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
 def shape(sizes: Sequence[int] | None) -> str:
     return str(tuple(sizes or ()))
 
@@ -62,7 +72,8 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     """As in "rank 3" and "ranks 0-2, 5"."""
     distinct = set(numbers)
     runs = to_ranges(distinct).split(",")
-    return f"{noun}{'s' * (len(distinct) > 1)} {', '.join(runs[:6])}{', ...' * (len(runs) > 6)}"
+    shown = [*runs[:6], "..."] if len(runs) > 6 else runs
+    return f"{noun if len(distinct) == 1 else noun + 's'} {', '.join(shown)}"
 
 
 def sentence(text: str) -> str:

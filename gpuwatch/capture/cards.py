@@ -57,9 +57,8 @@ class CardSampler:
             *values, reasons, sm_activity = nvml.counters(card.id)
             percent, memory, power, clock, sm_activity = (math.nan if v is None else v for v in (*values, sm_activity))
             reasons = UNKNOWN_REASONS if reasons is None else int(reasons) & 0x7FFF
-            self._recorder.rows["readings"].append(
-                (now(), card.id, percent, memory, power, clock, reasons, sm_activity)
-            )
+            row = now(), card.id, percent, memory, power, clock, reasons, sm_activity
+            self._recorder.rows["readings"].append(row)
             self._read_samples(nvml, card.id)
             self._read_tenants(nvml, card.id)
 

@@ -37,7 +37,9 @@ def demo(
         if open_report:
             open_in_browser(run.report_path)
     if only_list or name is None:
-        print("\n" * bool(names) + "Run any of these with `gpuwatch demo NAME`, and again with `--fixed`:")
+        if names:
+            print()
+        print("Run any of these with `gpuwatch demo NAME`, and again with `--fixed`:")
         for each, details in DEMOS.items():
             print(f"  {each:21}{details.summary}")
 
@@ -51,22 +53,19 @@ def _free_cards() -> list[str]:
 
 
 def _run_demo(name: str, fixed: bool, cards: list[str], out: Optional[Path]) -> Run:
+    from gpuwatch.analysis import words
+
     details = DEMOS[name]
     if out and (out / details.script).exists():
         raise GpuwatchError(f"{out} already holds a {details.script}: choose another output folder")
-    path, run_id = open_folder(out, None, f"demo-{name}{'-fixed' * fixed}")
+    path, run_id = open_folder(out, None, f"demo-{name}-fixed" if fixed else f"demo-{name}")
     (path / details.script).write_text(details.source(fixed), encoding="utf-8")
     real = len(cards) >= details.gpus
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards[: details.gpus] if real else map(str, range(details.gpus)))
-    on = (
-        f"{details.gpus} real GPUs"
-        if real
-        else (
-            f"{details.gpus} virtual GPUs, since {len(cards) or 'no'} real "
-            f"one{' is' if len(cards) < 2 else 's are'} free"
-        )
-    )
-    say(f"{details.summary} Training {'the fixed ' * fixed}{details.script} on {on}.")
+    script = f"the fixed {details.script}" if fixed else details.script
+    free = words.count(len(cards), "real one is", "real ones are") if cards else "no real one is"
+    kind = "real GPUs" if real else f"virtual GPUs, since {free} free"
+    say(f"{details.summary} Training {script} on {details.gpus} {kind}.")
     outcome = launch([sys.executable, details.script], path, run_id, 0 if real else details.gpus, directory=path)
     run = Run(path, live=False)
     diagnosis = conclude(run)

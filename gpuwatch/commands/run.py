@@ -50,7 +50,7 @@ def run(
     command, ignored, seconds = resolve(words or [], module), known_ids(ignore or ()), _seconds(stop_after)
     path, run_id = open_folder(out, run_id or settings.slurm_step(), short_name(command))
     if virtual_gpus:
-        say(f"a dry run on {virtual_gpus} virtual GPU{'s' * (virtual_gpus > 1)}.")
+        say(f"a dry run on {virtual_gpus} virtual {'GPU' if virtual_gpus == 1 else 'GPUs'}.")
     outcome = launch(command, path, run_id, virtual_gpus or 0, seconds)
     if not outcome.is_last:
         say(f"the job's last launcher to end gives the verdict; `gpuwatch report {shown(path)}` does at any time.")

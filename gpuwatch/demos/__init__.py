@@ -31,10 +31,8 @@ DEMOS = {
         "train_encoders.py",
         2,
         "    nn.DataParallel(image_encoder).cuda()\n    nn.DataParallel(text_encoder).cuda()\n",
-        (
-            "    image_encoder = nn.DataParallel(image_encoder).cuda()\n    text_encoder = "
-            "nn.DataParallel(text_encoder).cuda()\n"
-        ),
+        "    image_encoder = nn.DataParallel(image_encoder).cuda()\n"
+        "    text_encoder = nn.DataParallel(text_encoder).cuda()\n",
     ),
     "wrapper-unused": Demo(
         "A model holds a DataParallel, but forward() calls the layers directly.",

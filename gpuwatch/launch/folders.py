@@ -10,7 +10,6 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from gpuwatch.errors import GpuwatchError
 from gpuwatch.launch import settings
 from gpuwatch.recording import folder
 from gpuwatch.recording.presence import is_over, shared_default_folder
@@ -30,7 +29,7 @@ def choose_folder(out: Path | None, run_id: str | None, script: str) -> tuple[Pa
     job = f"{job}#{_watches[job]}"
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     if out and is_over(out) and not restarted:  # an earlier job may have had the same address
-        raise GpuwatchError(f"{out} already holds another run: choose another output folder")
+        raise folder.taken(out)
     return folder.open_run(out or shared_default_folder(script, job), folder.digest(job)), folder.digest(job)
 
 

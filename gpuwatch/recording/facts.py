@@ -92,6 +92,11 @@ class Frame(Fact, frozen=True):  # type: ignore[misc]  # msgspec allows this; da
     tests_truth: bool = False
     entering: bool = False  # its function has not begun yet
 
+    @property
+    def place(self) -> tuple[str, int]:
+        """The same for all the expressions of one line."""
+        return self.file, self.line
+
 
 # Modules
 

@@ -48,16 +48,16 @@ def open_run(run: Path, run_id: str) -> Path:
         # The outputs are looked for first: a launcher of the same job writes them only after its marker.
         has_outputs = (run / REPORT_HTML).exists() or (run / FINDINGS_JSON).exists() or bool(recordings(run))
         if has_outputs and not (recording_folder(run) / marker).exists():
-            raise _taken(run)
+            raise taken(run)
         recording_folder(run).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=run).close()
         made = claim(run, marker)
         if any(other.name != marker for other in recording_folder(run).glob(f"{_RUN_MARKER}*")):
             if made:
                 release(run, marker)
-            raise _taken(run)
+            raise taken(run)
     except OSError as error:
-        raise GpuwatchError(f"cannot write to the output folder {run}: {error.strerror}") from None
+        raise unwritable(run, error) from None
     return run.resolve()
 
 
@@ -70,7 +70,7 @@ def open_new_run(script: str, run_id: str) -> Path:
             run.mkdir(parents=True)
         except OSError as error:
             if not run.exists():
-                raise GpuwatchError(f"cannot write to the output folder {run}: {error.strerror}") from None
+                raise unwritable(run, error) from None
             attempt += 1
             run = REPORTS / f"{stem}-{attempt}"
         else:
@@ -123,5 +123,9 @@ def replace_file(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _taken(run: Path) -> GpuwatchError:
+def taken(run: Path) -> GpuwatchError:
     return GpuwatchError(f"{run} already holds another run: choose another output folder")
+
+
+def unwritable(run: Path, error: OSError) -> GpuwatchError:
+    return GpuwatchError(f"cannot write to the output folder {run}: {error.strerror}")

@@ -7,7 +7,6 @@ import os
 import time
 from pathlib import Path
 
-from gpuwatch.errors import GpuwatchError
 from gpuwatch.recording import folder
 
 _LIVE, _VERDICT = "live-", "verdict-"
@@ -66,7 +65,7 @@ def shared_default_folder(script: str, job: str) -> Path:
                 return run
             generation += 1
     except OSError as error:
-        raise GpuwatchError(f"cannot write to the output folder {folder.REPORTS}: {error.strerror}") from None
+        raise folder.unwritable(folder.REPORTS, error) from None
 
 
 def _read_when_written(note: Path) -> str:

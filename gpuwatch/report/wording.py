@@ -26,9 +26,8 @@ def card_index(gpu: Gpu) -> str:
 
 
 def outcome(diagnosis: Diagnosis) -> str:
-    verb = {"finished": "finished in", "running": "still running after"}.get(
-        diagnosis.outcome, f"{diagnosis.outcome} after"
-    )
+    verbs = {"finished": "finished in", "running": "still running after"}
+    verb = verbs.get(diagnosis.outcome, f"{diagnosis.outcome} after")
     exit_code = f" (exit code {diagnosis.exit_code})" if diagnosis.exit_code else ""
     return f"{verb} {duration(diagnosis.seconds)}{exit_code}"
 

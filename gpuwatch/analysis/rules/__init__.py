@@ -8,8 +8,8 @@ from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.rules import (
-    agreement,
     cards,
+    gradients,
     hang,
     host,
     launching,
@@ -17,7 +17,9 @@ from gpuwatch.analysis.rules import (
     placement,
     ranks,
     replicas,
+    sampling,
     splitting,
+    turns,
     visibility,
     waiting,
     wrappers,
@@ -35,14 +37,14 @@ PROCESS_RULES: list[Callable[[Evidence, Program], Iterable[Finding]]] = [
     splitting.device_excluded,
     splitting.gather_imbalance,
     placement.model_on_cpu,
-    placement.devices_take_turns,
+    turns.devices_take_turns,
     placement.not_parallelized,
     ranks.single_rank,
 ]
 JOB_RULES: list[Callable[[Evidence], Iterable[Finding]]] = [
     hang.hang,
-    agreement.gradients_not_synced,
-    agreement.ranks_same_data,
+    gradients.gradients_not_synced,
+    sampling.ranks_same_data,
     ranks.ranks_share_gpu,
     ranks.stray_context,
     waiting.straggler,

@@ -9,7 +9,8 @@ import numpy as np
 from gpuwatch.analysis import words
 from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.model import Finding
+from gpuwatch.analysis.model import BUSY, Finding
+from gpuwatch.analysis.pace import speedup_without
 from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.rules.common import crashed_with, heaviest, ids
 from gpuwatch.recording.format import UNKNOWN_REASONS
@@ -63,7 +64,7 @@ def throttled(evidence: Evidence) -> Iterator[Finding]:
             fix="Check the cooling and the power supply; `nvidia-smi -q -d TEMPERATURE,PERFORMANCE` shows the limits.",
             location=None,
             share=loss,
-            speedup=1 / (1 - loss),
+            speedup=round(speedup_without(loss), 2),
         )
 
 
@@ -101,28 +102,26 @@ def other_process(evidence: Evidence) -> Iterator[Finding]:
     crashed = crashed_with(evidence, "out of memory", "busy or unavailable") and any(
         board.context_of(program) for board in shared for program in board.seen_by
     )
-    facts = []
-    for board in shared[:6]:
-        memories = [tenant.memory for tenant in board.others if tenant.memory]
-        held = f" {words.size(sum(memories))} of" if memories else ""
-        busy = f", and kept it {words.percent(use[board])} busy while this run had nothing queued" * (
-            board in contended
-        )
-        facts.append(
-            f"PID {words.listing(str(t.pid) for t in board.others)}, not of this run, held{held} {board.title}{busy}."
-        )
     yield Finding(
         id="other-process",
         severity="critical" if crashed else "warning" if contended else "info",
         devices=ids(contended or shared),
         title=f"Another program {'is using' if contended else 'holds'} {titles(contended or shared)}.",
-        evidence=facts,
-        fix="Find it with `nvidia-smi`. Stop it if it is a leftover of yours, or choose free cards with "
-        "`CUDA_VISIBLE_DEVICES`.",
+        evidence=[_who_holds(board, use[board] if board in contended else None) for board in shared[:6]],
+        fix="Find it with `nvidia-smi`. "
+        "Stop it if it is a leftover of yours, or choose free cards with `CUDA_VISIBLE_DEVICES`.",
         location=None,
         share=max(use[board] for board in contended) if contended else None,
         explains_crash=crashed,
     )
+
+
+def _who_holds(board: Board, use: float | None) -> str:
+    pids = words.listing(str(tenant.pid) for tenant in board.others)
+    memory = sum(tenant.memory or 0 for tenant in board.others)
+    held = f"{words.size(memory)} of {board.title}" if memory else board.title
+    busy = f", and kept it {words.percent(use)} busy while this run had nothing queued" if use else ""
+    return f"PID {pids}, not of this run, held {held}{busy}."
 
 
 def _use_by_others(evidence: Evidence, board: Board) -> float:
@@ -136,5 +135,5 @@ def _use_by_others(evidence: Evidence, board: Board) -> float:
     steady = account.samples.steady
     seconds, busy_seconds = (float(values[steady].sum()) for values in board.busy_between(account.samples.edges))
     # NVML overstates tiny operations, so only a wide gap to our own queue counts.
-    beyond_ours = busy_seconds / seconds - account.shares["busy"] if seconds else 0.0
+    beyond_ours = busy_seconds / seconds - account.shares[BUSY] if seconds else 0.0
     return max(before, beyond_ours if beyond_ours > 2 * _NOTABLE_USE else 0.0)

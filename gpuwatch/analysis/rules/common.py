@@ -10,7 +10,7 @@ from gpuwatch.analysis import words
 from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.program import Call, Program
-from gpuwatch.recording.facts import CPU, Wrapper
+from gpuwatch.recording.facts import CPU, Frame, Wrapper
 
 
 def ids(boards: Iterable[Board]) -> list[str]:
@@ -19,6 +19,11 @@ def ids(boards: Iterable[Board]) -> list[str]:
 
 def device_name(index: int) -> str:
     return "the CPU" if index == CPU else f"cuda:{index}"
+
+
+def quote_line(program: Program, frame: Frame) -> str:
+    """As in "train.py:12: `log(loss)`"."""
+    return f"{program.location_of(frame)}: {words.code(program.line_of(frame))}"
 
 
 def count_of(calls: Iterable[Call]) -> int:
@@ -51,6 +56,14 @@ def free_boards(evidence: Evidence, program: Program) -> list[Board]:
     return [board for board in evidence.hardware.visible(program).values() if board.free]
 
 
+def without_work(boards: Iterable[Board]) -> list[Board]:
+    return [board for board in boards if not board.workers]
+
+
+def boards_used(evidence: Evidence, programs: Iterable[Program]) -> list[Board]:
+    return [board for program in programs for board in evidence.hardware.used(program)]
+
+
 def observed_calls(evidence: Evidence, program: Program | None = None) -> int:
     return sum(count_of(each.calls) for each in ([program] if program else evidence.job.programs))
 
@@ -64,12 +77,14 @@ def what_was_seen(evidence: Evidence, boards: list[Board], program: Program | No
     if len(read) == len(boards):
         shares = np.concatenate([board.utilization[1] for board in boards])
         peaks = [board.memory_peak for board in boards if board.memory_peak is not None]
-        held = f"held {'up to ' * (len(set(peaks)) > 1)}{words.size(max(peaks))} and " if peaks else ""
+        verb = words.agreeing(len(set(peaks)), "held", "held up to")
+        held = f"{verb} {words.size(max(peaks))} and " if peaks else ""
         busy = "0% for the whole run" if not shares.any() else f"{words.percent(float(shares.mean()))} on average"
         said.append(f"{titles(boards)} {held}read {busy}")
     here, total = sum(board.module_calls for board in boards), observed_calls(evidence, program)
     if total:
-        calls = f"{f'only {here:,}' if here else 'none'} of the {words.count(total, 'module call')} observed"
+        how_many = f"only {here:,}" if here else "none"
+        calls = f"{how_many} of the {words.count(total, 'module call')} observed"
         said.append(f"{calls} ran on {it if said else titles(boards)}")
     return [words.sentence(", and ".join(said)) + "."] if said else []
 

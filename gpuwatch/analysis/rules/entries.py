@@ -53,11 +53,6 @@ def wrapper_name(program: Program, wrapper: Wrapper, entry: Entry) -> str:
 
 def call_the_wrapper(program: Program, entry: Entry) -> list[edits.Edit]:
     """Turns `model.module(x)` into `model(x)`."""
-    frame = entry.frame
-    calls = [each for each in syntax.calls_to(program, "module") if frame and each.file == frame.file]
-    direct = [each for each in calls if frame and each.node.lineno <= frame.line <= each.node.end_lineno]
-    return [
-        edits.replace(each.at(each.node.func), each.at(each.node.func.value).text)
-        for each in direct
-        if getattr(each.node.func, "attr", "") == "module"
-    ]
+    calls = syntax.calls_on_line(program, entry.frame, "module") if entry.frame else []
+    called = [call.at(call.node.func) for call in calls if isinstance(call.node.func, ast.Attribute)]
+    return [edits.replace(each, each.at(each.node.value).text) for each in called]

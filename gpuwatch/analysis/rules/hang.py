@@ -11,7 +11,7 @@ from gpuwatch.analysis import words
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import ids, ranks_named
+from gpuwatch.analysis.rules.common import boards_used, ids, ranks_named
 from gpuwatch.analysis.standing import last_alive, last_progress, standing
 from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import Frame
@@ -42,31 +42,30 @@ def hang(evidence: Evidence) -> Iterator[Finding]:
         places[program.user_frame(each.stack), each.waits_for_peers].append(program)
     # The odd one out is the likely cause: a rank that is not waiting, or else the smallest group.
     ordered = sorted(places.items(), key=lambda pair: (pair[0][1], len(pair[1])))
-    facts = [
-        (
-            f"{words.sentence(ranks_named(programs))}: "
-            f"{'waiting' if waits else 'not in a collective, but'}{at(programs[0].location_of(frame))}"
-            f"{f', in {words.code(programs[0].line_of(frame))}' if frame else ''}, after "
-            f"{words.count(evidence.steps(programs[0]), 'step')}."
-        )
-        for (frame, waits), programs in ordered[:6]
-    ]
-    gone = [each.program for each in samples if each not in present]
-    facts += [f"{words.sentence(ranks_named(gone))} had already ended."] * bool(gone)
-    facts += [f"Nothing was recorded of {words.numbered('rank', job.missing_ranks)}."] * bool(job.missing_ranks)
+    facts = [_where_they_stand(evidence, programs, frame, waits) for (frame, waits), programs in ordered[:6]]
+    if gone := [each.program for each in samples if each not in present]:
+        facts.append(f"{words.sentence(ranks_named(gone))} had already ended.")
+    if job.missing_ranks:
+        facts.append(f"Nothing was recorded of {words.numbered('rank', job.missing_ranks)}.")
     (frame, _), odd = ordered[0]
     location = odd[0].location_of(frame)
+    stand = f"{ranks_named(odd)} {words.agreeing(len(odd), 'stands', 'stand')}{at(location) or ' still'}"
     yield Finding(
         id="hang",
         severity="critical",
-        devices=ids(board for each in samples for board in evidence.hardware.used(each.program)),
-        title=f"No rank has made progress for {words.duration(quiet)}; {ranks_named(odd)} "
-        f"{'stands' if len(odd) == 1 else 'stand'}{at(location) or ' still'}.",
+        devices=ids(boards_used(evidence, job.ranks.values())),
+        title=f"No rank has made progress for {words.duration(quiet)}; {stand}.",
         evidence=facts,
-        fix="Every rank must call the same collectives in the same order. Look for one under `if rank == 0`, and for "
-        "ranks with different numbers of batches.",
+        fix="Every rank must call the same collectives in the same order. "
+        "Look for one under `if rank == 0`, and for ranks with different numbers of batches.",
         location=location,
         span=(since, since + quiet),
         explains_crash=job.outcome == "crashed",
-        corrupts_training=True,
     )
+
+
+def _where_they_stand(evidence: Evidence, ranks: list[Program], frame: Frame | None, waits: bool) -> str:
+    first, state = ranks[0], "waiting" if waits else "not in a collective"
+    place = f" at {first.location_of(frame)}, in {words.code(first.line_of(frame))}" if frame else ""
+    steps = words.count(evidence.steps(first), "step")
+    return f"{words.sentence(ranks_named(ranks))}: {state}{place}, after {steps}."

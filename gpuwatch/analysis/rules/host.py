@@ -2,52 +2,53 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
-
-import numpy as np
 
 from gpuwatch.analysis import syntax, words
 from gpuwatch.analysis.activities import Activity
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of
 from gpuwatch.analysis.model import Finding, Location
+from gpuwatch.analysis.pace import speedup_without
 from gpuwatch.analysis.phases import lasting_recompiles
+from gpuwatch.analysis.rules.common import quote_line
 from gpuwatch.analysis.rules.stalls import Stall, find_stall
-from gpuwatch.analysis.words import at
-from gpuwatch.recording.facts import CPU
-from gpuwatch.recording.format import ANOTHER_THREAD_SAVES
+
+_FAIR_SAVING_SHARE = 0.02
+_SAVE_SETTINGS = {"trainer": " (`save_steps`)", "lightning": " (`ModelCheckpoint(every_n_train_steps=...)`)"}
 
 
 def host_work(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "host-work")) is None:
         return
-    program, samples, (frame, location, facts) = stall.program, stall.samples, stall.where()
-    line = program.line_of(frame) if frame else ""
+    program, samples, frame, facts = stall.program, stall.samples, stall.frame, stall.other_lines()
+    location, line = stall.location, program.line_of(frame) if frame else ""
     if frame and stall.share_in(samples.just_after) > 0.5:
         location, line = _line_before(stall) or (location, line)
         facts.append(
             "The probe was kept out by a long call that holds the GIL, so the line is the one before where it woke."
         )
-    stack = max(samples.by_stack(stall.weights).items(), key=lambda pair: pair[1])[0]
-    frames, own = program.stack(stack), program.user_frames(stack)
-    callers = [each for each in own if frame and (each.file, each.line) != (frame.file, frame.line)]
-    if callers:
-        facts.append(
-            f"It is called from {program.location_of(callers[-1])}: {words.code(program.line_of(callers[-1]))}."
-        )
-    if frames and not frames[-1].user and (package := re.search(r"-packages[/\\](\w+)", frames[-1].file)):
-        facts.append(f"The time goes into `{package[1]}`, in `{frames[-1].function}`.")
-    on_cpu = any(steps.series.devices == [CPU] for steps in program.events_of("step"))
-    if on_cpu and stall.share_in(samples.activity == Activity.OPTIMIZER) > 0.5:
+    if program.steps_on_cpu and stall.share_in(samples.activity == Activity.OPTIMIZER) > 0.5:
         what, fix = "stepping an optimizer on the CPU", "Keep the optimizer's parameters on the GPU if they fit."
     else:
         what = f"running {words.code(line, 60)} on the host" if line else "running Python on the host"
         fix = (
-            "Run it less often, do it on the GPU with tensor operations, or hand it to another process. If it fetches "
-            "the next batch, let a DataLoader's workers do that ahead of the loop."
+            "Run it less often, do it on the GPU with tensor operations, or hand it to another process. "
+            "If it fetches the next batch, let a DataLoader's workers do that ahead of the loop."
         )
-    yield stall.finding(what, facts, stall.speedup, fix=fix, location=location)
+    yield stall.finding(what, [*facts, *_caller_and_callee(stall)], fix, location)
+
+
+def _caller_and_callee(stall: Stall) -> Iterator[str]:
+    program, hot, stacks = stall.program, stall.frame, stall.samples.by_stack(stall.weights)
+    frames = program.stack(max(stacks, key=stacks.__getitem__))
+    callers = [each for each in frames if each.user and hot and each.place != hot.place]
+    if callers:
+        yield f"It is called from {quote_line(program, callers[-1])}."
+    if frames and not frames[-1].user and (package := re.search(r"-packages[/\\](\w+)", frames[-1].file)):
+        yield f"The time goes into `{package[1]}`, in `{frames[-1].function}`."
 
 
 def _line_before(stall: Stall) -> tuple[Location, str] | None:
@@ -64,80 +65,63 @@ def _line_before(stall: Stall) -> tuple[Location, str] | None:
 def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "checkpoint-stall")) is None:
         return
-    program, samples, (_, location, facts) = stall.program, stall.samples, stall.where()
+    program, samples = stall.program, stall.samples
     saves = len(samples.occasions(stall.weights))
-    factor = int(np.ceil(stall.scope.share / (1 - min(stall.scope.share, 0.99)) / 0.02))
-    interval = (
-        f"every {words.count(factor * stall.steps / saves, 'step')}" if stall.steps else f"{factor} times less often"
-    )
-    setting = {"trainer": " (`save_steps`)", "lightning": " (`ModelCheckpoint(every_n_train_steps=...)`)"}
-    fix = f"Save about {interval}{setting.get(framework_of(program), '')}, which would cost 2%."
-    if stall.share_in((samples.table["flags"] & ANOTHER_THREAD_SAVES) > 0) > 0.5:
-        calls = syntax.calls_to(program, "save")
-        what, location = (
+    factor = math.ceil((speedup_without(stall.scope.share) - 1) / _FAIR_SAVING_SHARE)
+    every = f"every {words.count(factor * stall.steps / saves, 'step')}"
+    interval = every if stall.steps else f"{factor} times less often"
+    setting = _SAVE_SETTINGS.get(framework_of(program), "")
+    less_often = f"Save about {interval}{setting}, which would cost {words.percent(_FAIR_SAVING_SHARE)}."
+    if stall.share_in(samples.another_thread_saves) > 0.5:
+        yield stall.finding(
             "while another thread saved a checkpoint and held the GIL",
-            calls[0].location if calls else location,
+            [],
+            f"{less_often} Or save from another process: a thread shares the GIL with the training loop.",
+            syntax.place(next(iter(syntax.calls_to(program, "save")), None)),
         )
-        facts, fix = [], f"{fix} Or save from another process: a thread shares the GIL with the training loop."
-    else:
-        what = "saving checkpoints"
-        facts.insert(
-            0,
-            (
-                f"{words.count(saves, 'save was', 'saves were')} seen, of about "
-                f"{words.duration(stall.weights.sum() / saves)} each."
-            ),
-        )
-        fix += " Or write in the background with `torch.distributed.checkpoint.async_save`."
-    yield stall.finding(what, facts, stall.speedup, fix=fix, location=location)
+        return
+    each = words.duration(stall.weights.sum() / saves)
+    yield stall.finding(
+        "saving checkpoints",
+        [f"{words.count(saves, 'save was', 'saves were')} seen, of about {each} each.", *stall.other_lines()],
+        f"{less_often} Or write in the background with `torch.distributed.checkpoint.async_save`.",
+    )
 
 
 def recompiling(evidence: Evidence) -> Iterator[Finding]:
-    if (stall := find_stall(evidence, "recompiling")) is None:
-        return
-    program, (_, location, _) = stall.program, stall.where()
-    recompiles = lasting_recompiles(program, stall.samples.phases.steps)
-    if not recompiles:
+    stall = find_stall(evidence, "recompiling")
+    if stall is None or not (recompiles := lasting_recompiles(stall.program, stall.samples.phases.steps)):
         return
     reason = re.sub(r"^[\d/]+: ", "", recompiles[-1].reason)
-    shapes = "size mismatch" in reason or "stride mismatch" in reason
-    yield stall.finding(
-        "while torch.compile compiled the same code again",
-        [f"It recompiled {words.times(len(recompiles))}. Dynamo's latest reason: {words.code(reason, 200)}."],
-        stall.speedup,
-        fix="Pad the inputs to a few fixed shapes, or compile with `dynamic=True`."
-        if shapes
-        else (
-            "Keep what that guard names the same from call to call: pass a changing number as a tensor, or move it "
-            "out of the compiled code."
-        ),
-        location=location,
-    )
+    if "size mismatch" in reason or "stride mismatch" in reason:
+        fix = "Pad the inputs to a few fixed shapes, or compile with `dynamic=True`."
+    else:
+        fix = (
+            "Keep what that guard names the same from call to call: "
+            "pass a changing number as a tensor, or move it out of the compiled code."
+        )
+    fact = f"It recompiled {words.times(len(recompiles))}. Dynamo's latest reason: {words.code(reason, 200)}."
+    yield stall.finding("while torch.compile compiled the same code again", [fact], fix)
 
 
 def gc_pause(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "gc-pause", occasions=3)) is None:
         return
-    program, (frame, location, _) = stall.program, stall.where()
-    pauses = program.log.tables["collections"]["seconds"]
-    in_loop = bool(frame and "collect(" in frame.code)
-    if frame and not in_loop and (before := _line_before(stall)) and "gc.collect(" in before[1]:
-        in_loop, location = True, before[0]
-    yield stall.finding(
-        "inside Python's garbage collector",
-        [
-            (
-                f"{words.count(len(pauses), 'collection')} took over 1 ms, the longest "
-                f"{words.duration(float(pauses.max()))}."
-            )
-        ],
-        stall.speedup,
-        at_the_line=in_loop,
-        fix=f"Remove `gc.collect()`{at(location)} from the loop, or run it rarely."
-        if in_loop
-        else (
-            "Call `gc.freeze()` once the data is loaded, so that the collector stops walking it, or raise "
-            "`gc.set_threshold`."
-        ),
-        location=location,
-    )
+    pauses = stall.program.log.tables["collections"]["seconds"]
+    longest = words.duration(float(pauses.max()))
+    fact = f"{words.count(len(pauses), 'collection')} took over 1 ms, the longest {longest}."
+    if asked_at := _explicit_collection(stall):
+        fix = f"Remove `gc.collect()` at {asked_at} from the loop, or run it rarely."
+    else:
+        fix = (
+            "Call `gc.freeze()` once the data is loaded, so that the collector stops walking it, "
+            "or raise `gc.set_threshold`."
+        )
+    yield stall.finding("inside Python's garbage collector", [fact], fix, asked_at, at_the_line=bool(asked_at))
+
+
+def _explicit_collection(stall: Stall) -> Location | None:
+    if stall.frame and "collect(" in stall.frame.code:
+        return stall.location
+    location, line = _line_before(stall) or (None, "")
+    return location if "gc.collect(" in line else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 
@@ -15,7 +14,7 @@ from gpuwatch.analysis.model import BUSY, Finding
 from gpuwatch.analysis.rules.common import heaviest
 from gpuwatch.analysis.rules.loader_settings import change_loader
 from gpuwatch.analysis.rules.stalls import find_stall
-from gpuwatch.recording.facts import Loader, Observation
+from gpuwatch.recording.facts import Loader
 
 _WORTH_FUSING = 0.15
 
@@ -23,52 +22,47 @@ _WORTH_FUSING = 0.15
 def host_sync(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "host-sync")) is None:
         return
-    frame, location, facts = stall.where()
-    reading = f"{words.code(frame.code)} makes" if frame and frame.code else "Each read makes"
+    read = words.code(stall.frame.code) if stall.frame and stall.frame.code else "Each read"
+    fact = f"{read} makes the host wait for the GPU, which then has nothing queued until the next launch."
     yield stall.finding(
         "reading values back from the GPU one by one",
-        [f"{reading} the host wait for the GPU, which then has nothing queued until the next launch.", *facts],
-        stall.speedup,
-        fix="Do the arithmetic on the GPU, over whole tensors, and read one result: `x.sum().item()` in place of a "
-        "loop of `.item()`. Keep running totals as tensors, and read them only when you log.",
-        location=location,
+        [fact, *stall.other_lines()],
+        "Do the arithmetic on the GPU, over whole tensors, and read one result: "
+        "`x.sum().item()` in place of a loop of `.item()`. "
+        "Keep running totals as tensors, and read them only when you log.",
     )
 
 
 def slow_copy(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "slow-copy")) is None:
         return
-    program, (frame, location, facts) = stall.program, stall.where()
-    changes: list[edits.Edit] = []
+    program, frame = stall.program, stall.frame
     if frame and re.search(r"\.cpu\(|[\"']cpu[\"']", frame.code):
-        what = "copying from the GPU to the host"
         fix = "Copy less, or less often; or copy into a tensor made with `pin_memory=True`, with `non_blocking=True`."
-    else:
-        what = "copying from the host to the GPU"
-        facts.insert(
-            0, "A blocking copy from pageable memory is staged through the CPU, and nothing is queued meanwhile."
-        )
-        loader = next((each for each in program.log.by_id(Loader).values() if not each.pinned), None)
-        where, changes = change_loader(program, loader, pin_memory=True) if loader else ("", [])
-        pin = (
-            f"Pass {where}"
-            if loader
-            else "Keep the source in pinned memory (`pin_memory=True`, or `.pin_memory()` once)"
-        )
-        fix = f"{pin}, and copy with `non_blocking=True`. Sending a smaller dtype and converting on the GPU helps too."
-        copies = syntax.calls_to(program, "to", "cuda") if frame and changes else []
-        for copy in (each for each in copies if frame and (each.file, each.node.lineno) == (frame.file, frame.line)):
-            changes += edits.set_keywords(copy, non_blocking=True) or [
-                edits.replace(copy, f"{copy.text[:-1]}non_blocking=True)")
-            ] * (not copy.node.keywords)
-    yield stall.finding(what, facts, stall.speedup, fix=fix, location=location, diff=edits.diff(changes))
+        yield stall.finding("copying from the GPU to the host", stall.other_lines(), fix)
+        return
+    changes: list[edits.Edit] = []
+    pin = "Keep the source in pinned memory (`pin_memory=True`, or `.pin_memory()` once)"
+    if loader := next((each for each in program.log.by_id(Loader).values() if not each.pinned), None):
+        where, changes = change_loader(program, loader, pin_memory=True)
+        pin = f"Pass {where}"
+    if frame and changes:
+        for copy in syntax.calls_on_line(program, frame, "to", "cuda"):
+            changes += edits.set_keywords(copy, non_blocking=True)
+    fact = "A blocking copy from pageable memory is staged through the CPU, and nothing is queued meanwhile."
+    yield stall.finding(
+        "copying from the host to the GPU",
+        [fact, *stall.other_lines()],
+        f"{pin}, and copy with `non_blocking=True`. Sending a smaller dtype and converting on the GPU helps too.",
+        diff=edits.diff(changes),
+    )
 
 
 def launch_bound(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "launch-bound")) is None:
         return
     program, samples = stall.program, stall.samples
-    call, observation = heaviest(program.calls), program.log.last(Observation)
+    call = heaviest(program.calls)
     shares = {activity: stall.share_in(samples.activity == activity) for activity in LAUNCHING}
     parts = (f"{words.percent(share)} in {activity.label}" for activity, share in shares.items() if share >= 0.01)
     facts = [f"The GPU finishes each kernel before the host has launched the next: {words.listing(parts)}."]
@@ -78,22 +72,25 @@ def launch_bound(evidence: Evidence) -> Iterator[Finding]:
         facts.append(f"In forward, the host was mostly in {kinds} modules, first {names}.")
     if call and call.site.shape:
         facts.append(f"The model's input has shape {words.shape(call.site.shape)}.")
-    if observation and observation.compiled:
+    if program.compiles:
         fewer = 'by compiling with `mode="reduce-overhead"` and removing graph breaks'
     elif framework_of(program) == "trainer":
         fewer = "with `torch_compile=True`"
     else:
         fewer = 'with `torch.compile(model, mode="reduce-overhead")`'
     room = max(int(1 / max(stall.account.shares[BUSY], 0.05)), 2)
-    fused = " A `fused=True` optimizer helps too." * (shares[Activity.OPTIMIZER] > _WORTH_FUSING)
+    fix = (
+        f"Raise the batch size: up to about {room} times as large should take little longer a step. "
+        f"Or launch fewer kernels {fewer}."
+    )
+    if shares[Activity.OPTIMIZER] > _WORTH_FUSING:
+        fix += " A `fused=True` optimizer helps too."
     yield stall.finding(
         "because Python cannot launch the model's small kernels as fast as they finish",
         facts,
-        stall.speedup,
+        fix,
+        program.locate(call.site.stack) if call else None,
         at_the_line=False,
-        fix=f"Raise the batch size: up to about {room} times as large should take little longer a step. Or launch "
-        f"fewer kernels {fewer}.{fused}",
-        location=(call and program.locate(call.site.stack)) or stall.where()[1],
         modules=[program.path(module) for module in modules[:5]],
         speedup_is_ceiling=True,
     )
@@ -104,25 +101,18 @@ def debug_mode(evidence: Evidence) -> Iterator[Finding]:
         return
     program = stall.program
     if launches_block(stall.samples):
-        found = syntax.find(
-            program, lambda node: isinstance(node, ast.Constant) and node.value == "CUDA_LAUNCH_BLOCKING"
-        )
-        what, why, fix = (
-            "`CUDA_LAUNCH_BLOCKING`",
-            "makes the host wait for every kernel",
-            "Unset `CUDA_LAUNCH_BLOCKING`.",
-        )
+        found = syntax.strings(program, "CUDA_LAUNCH_BLOCKING")
+        what, why = "`CUDA_LAUNCH_BLOCKING`", "makes the host wait for every kernel"
+        fix = "Unset `CUDA_LAUNCH_BLOCKING`."
     else:
-        found = syntax.calls_to(program, "detect_anomaly")
-        found += syntax.find(program, lambda node: isinstance(node, ast.keyword) and node.arg == "detect_anomaly")
+        found = syntax.calls_to(program, "detect_anomaly") + syntax.keywords(program, "detect_anomaly")
         what, why = "anomaly detection", "records a traceback for every operation and checks every gradient"
         fix = "Remove `set_detect_anomaly(True)`, or `detect_anomaly`, once the debugging is done."
     yield stall.finding(
         f"launching kernels with {what} on",
         [f"{words.sentence(what)} {why}. Some of this time may remain without it."],
-        stall.speedup,
+        fix,
+        found[0].location if found else None,
         at_the_line=False,
-        fix=fix,
-        location=found[0].location if found else stall.where()[1],
         speedup_is_ceiling=True,
     )

@@ -8,6 +8,7 @@ from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import Loader
 
+_SPAWNED = "Workers are spawned here"
 _POSITIONS = {"num_workers": 5, "pin_memory": 7}
 
 
@@ -15,28 +16,26 @@ def setting(program: Program, name: str) -> str:
     return f"dataloader_{name}" if framework_of(program) == "trainer" else name
 
 
-def change_loader(program: Program, loader: Loader | None, **values: object) -> tuple[str, list[edits.Edit]]:
+def change_loader(program: Program, loader: Loader, **values: object) -> tuple[str, list[edits.Edit]]:
     """Where to set these, in words, and the edits that do."""
     named = {setting(program, name): value for name, value in values.items()}
     what = words.listing(f"`{name}={value}`" for name, value in named.items())
     if framework_of(program) == "trainer":
         call, owner = settings_call(program), "the TrainingArguments"
     else:
-        call, owner = syntax.call_at(program, loader.stack, "DataLoader") if loader else None, "the DataLoader"
+        call, owner = syntax.call_at(program, loader.stack, "DataLoader"), "the DataLoader"
     text, changes = f"{what} to {owner}{at(syntax.place(call))}", edits.set_keywords(call, _POSITIONS, **named)
-    if loader and loader.spawns and not loader.workers and "num_workers" in values:
-        frames = program.user_frames(loader.loop_stack)
-        top = next((frame for frame in frames if frame.function == "<module>" and frame.file.endswith(".py")), None)
-        if program.process.notebook:
-            return (
-                f"{text}. Workers are spawned here, so the dataset's class must be in a .py file that you import",
-                changes,
-            )
-        start = top and syntax.statement_at(program, top)
-        if guard := edits.guard_main(start) if start else []:
-            text += (
-                ". Workers are spawned here and import the script again, so it also needs an `if __name__ == "
-                '"__main__":` guard'
-            )
-        changes = changes and changes + guard
-    return text, changes
+    if loader.workers or not loader.spawns or "num_workers" not in values:
+        return text, changes
+    if program.process.notebook:
+        return f"{text}. {_SPAWNED}, so the dataset's class must be in a .py file that you import", changes
+    if guard := _main_guard(program, loader):
+        text += f'. {_SPAWNED} and import the script again, so it also needs an `if __name__ == "__main__":` guard'
+    return text, changes + guard if changes else []
+
+
+def _main_guard(program: Program, loader: Loader) -> list[edits.Edit]:
+    frames = program.user_frames(loader.loop_stack)
+    top = next((frame for frame in frames if frame.function == "<module>" and frame.file.endswith(".py")), None)
+    start = syntax.statement_at(program, top) if top else None
+    return edits.guard_main(start) if start else []

@@ -14,6 +14,7 @@ from gpuwatch.analysis.cores import Cores
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
+from gpuwatch.analysis.rules.common import quote_line
 from gpuwatch.analysis.rules.loader_settings import change_loader, setting
 from gpuwatch.analysis.rules.stalls import Stall, find_stall
 from gpuwatch.analysis.words import at
@@ -22,7 +23,7 @@ from gpuwatch.recording.facts import Frame, Loader
 _BUSY_WORKER = 0.6
 
 
-def _loop_and_loader(stall: Stall) -> tuple[Frame | None, Loader | None]:
+def _awaited_loader(stall: Stall) -> Loader | None:
     program, samples = stall.program, stall.samples
     loaders = program.log.by_id(Loader)
     # The batch that arrives after a wait is the one that was waited for.
@@ -33,15 +34,13 @@ def _loop_and_loader(stall: Stall) -> tuple[Frame | None, Loader | None]:
             [np.append(each.times, np.inf)[np.searchsorted(each.times, samples.time[waited])] for each in batches]
         )
         batches = [batches[int(np.bincount(due.argmin(axis=0), stall.weights[waited]).argmax())]]
-    return stall.where()[0], loaders[batches[0].series.owner] if batches else None
+    return loaders[batches[0].series.owner] if batches else None
 
 
 def _cores_phrase(cores: Cores) -> str:
-    shared = f", shared by {cores.ranks} ranks" * (cores.ranks > 1)
-    return (
-        f"{'The cgroup quota' if cores.by_quota else 'CPU affinity'} allows this job {cores.available:g} "
-        f"core{'s' * (cores.available != 1)}{shared}"
-    )
+    limit = "The cgroup quota" if cores.by_quota else "CPU affinity"
+    allowed = f"{limit} allows this job {cores.available:g} {words.agreeing(cores.available, 'core', 'cores')}"
+    return f"{allowed}, shared by {cores.ranks} ranks" if cores.ranks > 1 else allowed
 
 
 def _dataset_line(stall: Stall) -> list[str]:
@@ -53,9 +52,7 @@ def _dataset_line(stall: Stall) -> list[str]:
         return None if frame == calling_frame(program.stack(stack)) else frame
 
     lines = stall.samples.hot_lines(fetching, inside)[:1]
-    return [
-        f"The dataset's hottest line is {program.location_of(f)}: {words.code(program.line_of(f))}." for f, _ in lines
-    ]
+    return [f"The dataset's hottest line is {quote_line(program, frame)}." for frame, _ in lines]
 
 
 class _Advice(NamedTuple):
@@ -69,8 +66,7 @@ class _Advice(NamedTuple):
 def input_starved(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "input-starved")) is None:
         return
-    cores, (loop, loader) = evidence.cores(stall.program), _loop_and_loader(stall)
-    location = stall.program.location_of(loop)
+    cores, loader = evidence.cores(stall.program), _awaited_loader(stall)
     if loader is None:
         advice = _Advice("data", _dataset_line(stall), "Prepare the batches ahead of the loop, in other processes.", [])
     elif loader.workers and (rebuilt := _rebuilding(stall.program, loader)):
@@ -80,9 +76,8 @@ def input_starved(evidence: Evidence) -> Iterator[Finding]:
     yield stall.finding(
         f"waiting for {advice.waiting_for}",
         [*advice.facts, f"{_cores_phrase(cores)}."],
-        min(stall.speedup, advice.ceiling),
-        fix=advice.fix,
-        location=location,
+        advice.fix,
+        most_speedup=advice.ceiling,
         diff=edits.diff(advice.changes),
     )
 
@@ -93,18 +88,16 @@ def _without_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
     workers = min(max(math.ceil(1.5 * share * stall.speedup), 2), cores.for_workers)
     fact = (
         f"With `{setting(program, 'num_workers')}=0`, the training thread loads each batch of `{loader.dataset}` "
-        "itself, "
-        f"which takes {words.percent(share)} of its time."
+        f"itself, which takes {words.percent(share)} of its time."
     )
     fix, changes = _more_workers(program, loader, workers)
     return _Advice("a DataLoader with no workers", [fact, *_dataset_line(stall)], fix, changes, workers / share)
 
 
 def _with_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
-    load = cores.worker_load
-    facts = [f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(load)} of a core."] * (
-        load is not None
-    )
+    load, facts = cores.worker_load, []
+    if load is not None:
+        facts.append(f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(load)} of a core.")
     if load is None or load >= _BUSY_WORKER:
         state, most = "cannot keep up" if load is None else "are all busy", cores.for_workers
         besides = f"Make an item of `{loader.dataset}` cheaper: decode once and cache, or augment on the GPU."
@@ -138,18 +131,14 @@ def _more_workers(program: Program, loader: Loader, workers: int) -> tuple[str, 
     return f"Pass {where}.", changes
 
 
+def _count(program: Program, loader: Loader, kind: str) -> int:
+    return sum(events.total for events in program.events_of(kind) if events.series.owner == loader.id)
+
+
 def _rebuilding(program: Program, loader: Loader) -> str | None:
     """The fix for a script that starts its loader over itself, which no setting can prevent."""
-    totals = {
-        events.series.kind: events.total
-        for events in program.events_of("epoch", "batch")
-        if events.series.owner == loader.id
-    }
-    if (
-        totals.get("epoch", 0) > 2
-        and totals.get("batch", 0) < 1.5 * totals["epoch"]
-        and syntax.calls_to(program, "iter")
-    ):
+    epochs, batches = (_count(program, loader, kind) for kind in ("epoch", "batch"))
+    if epochs > 2 and batches < 1.5 * epochs and syntax.calls_to(program, "iter"):
         return "`iter(loader)` starts the loader over for each batch. Make the iterator once, and call `next()` on it."
     if loader.built > 2:
         return (
@@ -160,26 +149,21 @@ def _rebuilding(program: Program, loader: Loader) -> str | None:
 
 
 def worker_respawn(evidence: Evidence) -> Iterator[Finding]:
-    if (stall := find_stall(evidence, "worker-respawn", occasions=1)) is None:
+    stall = find_stall(evidence, "worker-respawn", occasions=1)
+    if stall is None or (loader := _awaited_loader(stall)) is None:
         return
-    program, (loop, loader) = stall.program, _loop_and_loader(stall)
-    if loader is None:
-        return
-    restarts = max(sum(e.total - 1 for e in program.events_of("epoch") if e.series.owner == loader.id), 1)
+    program = stall.program
+    restarts = max(_count(program, loader, "epoch") - 1, 1)
     where, changes = change_loader(program, loader, persistent_workers=True)
-    location, rebuilt = program.location_of(loop), _rebuilding(program, loader)
+    rebuilt, wait = _rebuilding(program, loader), words.duration(float(stall.weights.sum()) / restarts)
+    fact = (
+        f"The DataLoader ended its {words.count(loader.workers, 'worker')} and started new ones "
+        f"{words.times(restarts)}. Each time, the GPU waited about {wait} for the first batch."
+    )
     yield stall.finding(
         "waiting for new DataLoader workers at the start of each epoch",
-        [
-            (
-                f"The DataLoader ended its {words.count(loader.workers, 'worker')} and started new ones "
-                f"{words.times(restarts)}. Each time, the GPU waited about "
-                f"{words.duration(float(stall.weights.sum()) / restarts)} for the first batch."
-            )
-        ],
-        stall.speedup,
-        fix=rebuilt or f"Pass {where}.",
-        location=location,
+        [fact],
+        rebuilt or f"Pass {where}.",
         diff=None if rebuilt else edits.diff(changes),
     )
 
@@ -187,29 +171,17 @@ def worker_respawn(evidence: Evidence) -> Iterator[Finding]:
 def cpu_limited(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "cpu-limited")) is None:
         return
-    program, cores, (loop, loader) = stall.program, evidence.cores(stall.program), _loop_and_loader(stall)
-    location = program.location_of(loop)
-    by_workers = bool(loader and loader.workers)
-    wanted = words.count(cores.workers, "loader worker") if by_workers else words.count(cores.threads, "torch thread")
-    enough = math.ceil(cores.available * stall.speedup)
-    fewer = (
-        (
-            f"More workers cannot help: `{setting(program, 'num_workers')}={cores.for_workers}` is all that these "
-            "cores can run."
-        )
-        if by_workers
-        else f"Until then, set `OMP_NUM_THREADS={max(int(cores.available / cores.ranks), 1)}`."
-    )
+    cores, loader = evidence.cores(stall.program), _awaited_loader(stall)
+    if loader and loader.workers:
+        wanted, option = words.count(cores.workers, "loader worker"), setting(stall.program, "num_workers")
+        meanwhile = f"More workers cannot help: `{option}={cores.for_workers}` is all that these cores can run."
+    else:
+        wanted = words.count(cores.threads, "torch thread")
+        meanwhile = f"Until then, set `OMP_NUM_THREADS={max(int(cores.available / cores.ranks), 1)}`."
+    who, enough = words.agreeing(cores.ranks, "It", "Each rank"), math.ceil(cores.available * stall.speedup)
     yield stall.finding(
         "waiting for work that has too few CPU cores",
-        [
-            (
-                f"{_cores_phrase(cores)}, and {cores.used:.1f} were in use. {'Each rank' if cores.ranks > 1 else 'It'} "
-                f"runs {wanted}."
-            )
-        ],
-        stall.speedup,
-        fix=f"Give the job about {enough} cores (Slurm's `--cpus-per-task`, Docker's `--cpus`), or do less on the "
-        f"CPU. {fewer}",
-        location=location,
+        [f"{_cores_phrase(cores)}, and {cores.used:.1f} were in use. {who} runs {wanted}."],
+        f"Give the job about {enough} cores (Slurm's `--cpus-per-task`, Docker's `--cpus`), "
+        f"or do less on the CPU. {meanwhile}",
     )

@@ -19,7 +19,6 @@ GIVES_WAY_TO = {
         "split-mismatch",
         "batch-too-small",
     ),
-    "unregistered-tensor": ("replica-uses-original",),
     "batch-too-small": ("split-mismatch",),
     "model-on-cpu": ("cuda-unavailable",),
     "device-excluded": ("mask-too-late",),
@@ -55,10 +54,17 @@ def _without_echoes(findings: list[Finding]) -> list[Finding]:
 
 
 def _importance(finding: Finding) -> tuple[object, ...]:
-    leaves_whole_gpus_idle = finding.share is None and finding.severity == "critical"
-    lost = max(len(finding.devices), 1) * (finding.share or (1.0 if leaves_whole_gpus_idle else 0.05))
-    if finding.id in ("device-excluded", "single-rank", "devices-take-turns"):
-        lost = len(finding.devices) - (finding.id == "devices-take-turns")
+    ends_the_run = finding.explains_crash or finding.id == "hang"
     # More GPUs would only starve too, so not-parallelized comes after the timing findings.
     last = finding.id == "not-parallelized"
-    return not finding.explains_crash, not finding.corrupts_training, finding.severity == "info", last, -lost
+    return not ends_the_run, not finding.corrupts_training, finding.severity == "info", last, -_gpus_lost(finding)
+
+
+def _gpus_lost(finding: Finding) -> float:
+    gpus = len(finding.devices)
+    if finding.id in ("device-excluded", "single-rank"):
+        return gpus
+    if finding.id == "devices-take-turns":
+        return gpus - 1
+    unmeasured_share = 1.0 if finding.severity == "critical" else 0.05
+    return max(gpus, 1) * (finding.share or unmeasured_share)

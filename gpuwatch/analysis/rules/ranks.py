@@ -6,15 +6,15 @@ import ast
 from collections.abc import Iterator
 
 from gpuwatch.analysis import edits, syntax, words
-from gpuwatch.analysis.board import titles
+from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of, how_to_use_gpus, settings_call
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import crashed_with, free_boards, ids, ranks_named, what_was_seen
+from gpuwatch.analysis.rules.common import crashed_with, free_boards, ids, quote_line, ranks_named, what_was_seen
 from gpuwatch.analysis.rules.placement import chosen_index
 from gpuwatch.analysis.words import at
-from gpuwatch.recording.facts import NONE, Context, Tenants
+from gpuwatch.recording.facts import NONE, Context
 
 
 def _select_device(program: Program, context: Context | None) -> tuple[str, list[edits.Edit]]:
@@ -29,7 +29,8 @@ def _select_device(program: Program, context: Context | None) -> tuple[str, list
     joined_first = bool(program.joined and context and program.joined.time < context.time)
     if not statement or isinstance(statement.node, ast.If) or not (by_launcher or joined_first):
         return line, []
-    imports = [edit for module in ("os", "torch")[not by_launcher :] for edit in edits.ensure_import(statement, module)]
+    modules = ("os", "torch") if by_launcher else ("torch",)
+    imports = [edit for module in modules for edit in edits.ensure_import(statement, module)]
     return line, [*imports, edits.insert_before(statement, line)]
 
 
@@ -47,24 +48,20 @@ def ranks_share_gpu(evidence: Evidence) -> Iterator[Finding]:
     context, fixed = board.context_of(program), chosen_index(program)
     location = program.locate(context.stack if context else NONE)
     line, changes = _select_device(program, context)
-    why = (
-        (
-            f"The script names a device at {program.location_of(fixed)}, {words.code(program.line_of(fixed))}, and it "
-            "comes out the same in every rank."
-        )
-        if fixed
-        else '`.cuda()` and `"cuda"` mean the current device, which is cuda:0 in every process until it is set.'
-    )
+    if fixed:
+        why = f"The script names a device that comes out the same in every rank, at {quote_line(program, fixed)}."
+        fix = f'Use each rank\'s own GPU in place of that one: after `{line}`, plain `"cuda"` means it.'
+    else:
+        why = '`.cuda()` and `"cuda"` mean the current device, which is cuda:0 in every process until it is set.'
+        fix = f"In each rank, call `{line}` before anything touches CUDA."
     yield Finding(
         id="ranks-share-gpu",
         severity="critical",
         devices=ids(empty),
         title=f"{words.sentence(ranks_named(sharing[board]))} compute on {board.title}, while {titles(empty)} "
-        f"{'stays' if len(empty) == 1 else 'stay'} empty.",
+        f"{words.agreeing(len(empty), 'stays', 'stay')} empty.",
         evidence=[f"Rank {program.rank} first used {board.title}{at(location)}.", why, *what_was_seen(evidence, empty)],
-        fix=f'Use each rank\'s own GPU in place of that one: after `{line}`, plain `"cuda"` means it.'
-        if fixed
-        else f"In each rank, call `{line}` before anything touches CUDA.",
+        fix=fix,
         location=location or next((program.locate(wrapper.stack) for wrapper in program.wrappers.values()), None),
         diff=None if fixed else edits.diff(changes),
         explains_crash=crashed_with(evidence, "Duplicate GPU", "out of memory"),
@@ -86,37 +83,30 @@ def stray_context(evidence: Evidence) -> Iterator[Finding]:
     guests = [each[0] for each in strays]
     line, changes = _select_device(program, context)
     text = program.line_of(frame) if frame else ""
-    held = [
-        t.memory
-        for p, index in board.read_by
-        for s in p.log.all(Tenants)[-3:]
-        if s.card == index
-        for t in s.tenants
-        if t.pid == program.process.pid and t.memory
-    ]
-    cost = (
-        f"It holds {words.size(max(held))} there."
-        if held
-        else "A context takes several hundred MiB for as long as its process lives."
-    )
-    loads = "load(" in text
+    if "load(" in text:
+        fix, changes = 'Load with `map_location="cpu"`: a checkpoint goes back to the GPU that it was saved from.', []
+    else:
+        fix = f"Call `{line}` before that line, and name no fixed GPU in it."
+    own = titles(evidence.hardware.used(program))
+    place = f" at {quote_line(program, frame)}" if frame else ""
+    who = f"{words.sentence(ranks_named(guests))} {words.agreeing(len(set(guests)), 'holds', 'hold')}"
     yield Finding(
         id="stray-context",
         severity="warning",
         devices=ids(boards),
-        title=f"{words.sentence(ranks_named(guests))} {'holds' if len(set(guests)) == 1 else 'hold'} a CUDA context on "
-        f"{titles(boards)} without computing there.",
-        evidence=[
-            f"Rank {program.rank} trains on {titles(evidence.hardware.used(program))}, but touched {board.title}"
-            f"{at(program.location_of(frame))}{f', in {words.code(text)}' * bool(text)}.",
-            cost,
-        ],
-        fix='Load with `map_location="cpu"`: a checkpoint goes back to the GPU that it was saved from.'
-        if loads
-        else f"Call `{line}` before that line, and name no fixed GPU in it.",
+        title=f"{who} a CUDA context on {titles(boards)} without computing there.",
+        evidence=[f"Rank {program.rank} trains on {own}, but touched {board.title}{place}.", _cost(board, program)],
+        fix=fix,
         location=program.location_of(frame),
-        diff=None if loads or "cuda:" in text or "cuda(0" in text else edits.diff(changes),
+        diff=None if "cuda:" in text or "cuda(0" in text else edits.diff(changes),
     )
+
+
+def _cost(board: Board, guest: Program) -> str:
+    tenants = (tenant for _, listed in board.tenancies[-3:] for tenant in listed if tenant.pid == guest.process.pid)
+    if held := max((tenant.memory or 0 for tenant in tenants), default=0):
+        return f"It holds {words.size(held)} there."
+    return "A context takes several hundred MiB for as long as its process lives."
 
 
 def single_rank(evidence: Evidence, program: Program) -> Iterator[Finding]:
@@ -131,7 +121,7 @@ def single_rank(evidence: Evidence, program: Program) -> Iterator[Finding]:
         severity="warning",
         devices=ids(free),
         title=f"{what} a world size of 1, so only {used[0].title} works and {titles(free)} "
-        f"{'is' if len(free) == 1 else 'are'} free.",
+        f"{words.agreeing(len(free), 'is', 'are')} free.",
         evidence=[
             "Distributed training takes one process for each GPU, and one was started.",
             *what_was_seen(evidence, free, program),

@@ -12,9 +12,17 @@ from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import boards_at, crashed_with, data_parallels, free_boards, ids, what_was_seen
+from gpuwatch.analysis.rules.common import (
+    boards_at,
+    crashed_with,
+    data_parallels,
+    free_boards,
+    ids,
+    what_was_seen,
+    without_work,
+)
 from gpuwatch.analysis.words import at
-from gpuwatch.recording.facts import Argument, Split, Wrapper
+from gpuwatch.recording.facts import NONE, Argument, Split, Wrapper
 
 _SMALLEST_GATHER = 4 << 20
 _GRADIENT_AND_OPTIMIZER_COPIES = 3
@@ -76,7 +84,7 @@ def split_mismatch(evidence: Evidence, program: Program) -> Iterator[Finding]:
             devices=ids(idle),
             title=f"DataParallel splits along dim {dim}, where `{short.name}` has only "
             f"{words.count(short.shape[dim], 'row')}, so {effect}.",
-            evidence=[*facts, *what_was_seen(evidence, [board for board in idle if not board.workers], program)],
+            evidence=[*facts, *what_was_seen(evidence, without_work(idle), program)],
             fix=fix,
             location=program.locate(split.stack),
             diff=edits.diff(changes),
@@ -91,27 +99,24 @@ def _how_to_split(
 ) -> tuple[str, list[edits.Edit]]:
     dim, rows = wrapper.dim, max(arguments, key=lambda argument: argument.chunks).shape[wrapper.dim]
     container = re.sub(r"\[\d+\].*", "", short.name)
-    if (
-        len({each.shape[dim] for each in arguments if each.name.startswith(f"{container}[")}) > 1
-        and container != short.name
-    ):
+    sizes_inside = {each.shape[dim] for each in arguments if each.name.startswith(f"{container}[")}
+    if container != short.name and len(sizes_inside) > 1:
         return (
-            f"DataParallel splits each tensor inside `{container}`, and not the list. Pad them into one tensor "
-            "with the "
-            "batch first, or use DistributedDataParallel, which splits nothing."
+            f"DataParallel splits each tensor inside `{container}`, and not the list. "
+            "Pad them into one tensor with the batch first, or use DistributedDataParallel, which splits nothing."
         ), []
     if (axis := _batch_axis(arguments, dim)) is not None:
         construction = syntax.call_at(program, wrapper.stack, "DataParallel")
         return (
-            f"Every argument has size {short.shape[axis]} along dim {axis}, so that is the batch: build the "
-            f"wrapper{at(syntax.place(construction))} as `nn.DataParallel(model, dim={axis})`. Outputs are then "
-            f"joined along dim {axis} too. Or transpose the arguments so that the batch is dim {dim}."
+            f"Every argument has size {short.shape[axis]} along dim {axis}, so that is the batch: "
+            f"build the wrapper{at(syntax.place(construction))} as `nn.DataParallel(model, dim={axis})`. "
+            f"Outputs are then joined along dim {axis} too. Or transpose the arguments so that the batch is dim {dim}."
         ), edits.set_keywords(construction, {"dim": 3}, dim=axis)
     if rows in short.shape:
         axis = short.shape.index(rows)
         return (
-            f"`{short.name}` has the batch's {rows} rows along dim={axis}, as an RNN's hidden state does. Pass "
-            f"`{short.name}.transpose({dim}, {axis})`, and transpose it back inside forward()."
+            f"`{short.name}` has the batch's {rows} rows along dim={axis}, as an RNN's hidden state does. "
+            f"Pass `{short.name}.transpose({dim}, {axis})`, and transpose it back inside forward()."
         ), []
     return (
         f"Give every tensor argument the batch's size along dim {dim}. If `{short.name}` is the same for all rows, "
@@ -151,7 +156,7 @@ def batch_too_small(evidence: Evidence, program: Program) -> Iterator[Finding]:
                 "gets no work."
             ),
             f"{short_calls:,} of {words.count(all_calls, 'call')} had too few chunks.",
-            *what_was_seen(evidence, [board for board in idle if not board.workers], program),
+            *what_was_seen(evidence, without_work(idle), program),
         ]
         setting = "`per_device_train_batch_size`" if framework_of(program) == "trainer" else "the batch size"
         fix = f"Make {setting} a multiple of {devices}, such as {per_chunk * devices}."
@@ -186,6 +191,7 @@ def device_excluded(evidence: Evidence, program: Program) -> Iterator[Finding]:
     construction = syntax.call_at(program, wrapper.stack, "DataParallel", "data_parallel")
     wider = wrapper.device_ids + [board.seen_by[program] for board in left_out]
     everything = wider == list(evidence.hardware.visible(program))
+    changes = edits.set_keywords(construction, {"device_ids": 1}, device_ids=None if everything else wider)
     widen = "Drop `device_ids`, which defaults to every visible GPU" if everything else f"Use `device_ids={wider}`"
     yield Finding(
         id="device-excluded",
@@ -199,9 +205,7 @@ def device_excluded(evidence: Evidence, program: Program) -> Iterator[Finding]:
         ],
         fix=f"{widen}. If the others are not yours to use, hide them with `CUDA_VISIBLE_DEVICES`.",
         location=program.locate(wrapper.stack) or syntax.place(construction) or program.locate(wrapper.call_stack),
-        diff=edits.diff(edits.set_keywords(construction, {"device_ids": 1}, device_ids=None if everything else wider))
-        if wrapper.module >= 0
-        else None,
+        diff=None if wrapper.module == NONE else edits.diff(changes),
         modules=[program.path(wrapper.inner)],
     )
 
@@ -228,17 +232,12 @@ def gather_imbalance(evidence: Evidence, program: Program) -> Iterator[Finding]:
             title=f"{output.title} holds {peak / max(others, 1):.1f} times the memory of the others, because "
             f"DataParallel gathers {words.size(gathered)} of outputs there.",
             evidence=[
-                (
-                    f"`{kind}` returns a tensor of shape {words.shape(wrapper.gathered_shape)} for the whole "
-                    "batch. The "
-                    f"loss on it, and its gradient, are then computed on {output.title} alone."
-                ),
+                f"`{kind}` returns a tensor of shape {words.shape(wrapper.gathered_shape)} for the whole batch. "
+                f"The loss on it, and its gradient, are then computed on {output.title} alone.",
                 f"Tensors peaked at {words.size(peak)} on {output.title} and at {words.size(others)} on any other GPU, "
                 f"so {output.title} limits the batch size.",
-                (
-                    f"The parameters are {words.size(parameters)}: too little for gradients or optimizer state to "
-                    "explain it."
-                ),
+                f"The parameters are {words.size(parameters)}: "
+                "too little for gradients or optimizer state to explain it.",
             ],
             fix=f"Compute the loss inside `{kind}.forward()` and return only that, then take `.mean()` of the result.",
             location=program.locate(wrapper.call_stack),

@@ -15,9 +15,10 @@ from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.ledger import Account
 from gpuwatch.analysis.model import Finding, Location
+from gpuwatch.analysis.pace import speedup_without
 from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import ids
+from gpuwatch.analysis.rules.common import ids, quote_line
 from gpuwatch.analysis.samples import Samples
 from gpuwatch.recording.facts import Frame
 
@@ -70,57 +71,74 @@ class Stall:
 
     @property
     def speedup(self) -> float:
-        return 1 / max(1 - self.scope.gain_share, 0.02)
+        return speedup_without(self.scope.gain_share)
 
     def share_in(self, rows: np.ndarray) -> float:
         return float(self.weights[rows].sum() / self.weights.sum())
 
-    def where(self) -> tuple[Frame | None, Location | None, list[str]]:
-        """The user's hottest line, and a sentence for each other line that matters."""
-        program, total = self.program, self.weights.sum()
-        lines = self.samples.hot_lines(self.weights, lambda stack: calling_frame(program.stack(stack)))
-        others = [
-            (
-                f"{words.percent(seconds / total)} of that was at {program.location_of(frame)}: "
-                f"{words.code(program.line_of(frame))}."
-            )
-            for frame, seconds in lines[1:4]
-            if seconds >= _WORTH_LISTING * total
+    @cached_property
+    def _lines(self) -> list[tuple[Frame, float]]:
+        return self.samples.hot_lines(self.weights, lambda stack: calling_frame(self.program.stack(stack)))
+
+    @property
+    def frame(self) -> Frame | None:
+        """The user's hottest line."""
+        return self._lines[0][0] if self._lines else None
+
+    @property
+    def location(self) -> Location | None:
+        return self.program.location_of(self.frame)
+
+    def other_lines(self) -> list[str]:
+        """A sentence for each other line that matters."""
+        shares = ((frame, seconds / self.weights.sum()) for frame, seconds in self._lines[1:4])
+        return [
+            f"{words.percent(share)} of that was at {quote_line(self.program, frame)}."
+            for frame, share in shares
+            if share >= _WORTH_LISTING
         ]
-        frame = lines[0][0] if lines else None
-        return frame, program.location_of(frame), others
 
     def finding(
-        self, doing: str, evidence: list[str], speedup: float, at_the_line: bool = True, **details: Any
+        self,
+        doing: str,
+        evidence: list[str],
+        fix: str,
+        location: Location | None = None,
+        at_the_line: bool = True,
+        most_speedup: float = math.inf,
+        **details: Any,
     ) -> Finding:
-        """`doing` ends the title, as in "waiting for data"."""
-        doing = f"at {details['location']} {doing}" if at_the_line and details["location"] else doing
-        idle = float(self.account.all_idle[self.scope.rows].sum()) / self.seconds
-        part = self.scope.share / idle
-        how_much = "nearly all of it" if part >= 0.9 else "most of it" if part > 0.5 else f"{words.percent(part)} of it"
-        who = f"{self.account.board.title} was" if len(self.boards) == 1 else f"{titles(self.boards)} were"
-        lost, times = self.scope.share * self.seconds, self.samples.time[self.weights > 0]
-        per_step = (
-            f", {words.duration(lost / self.steps)} of each {words.duration(self.seconds / self.steps)} step"
-            if self.steps
-            else ""
-        )
-        cost = (
-            f"This cost {self.account.board.title} {words.percent(self.scope.share)} of {self.scope.phrase}: "
-            f"{words.duration(lost)} in all{per_step}."
-        )
+        """`doing` ends the title, as in "waiting for data". The location is by default the hottest line."""
+        location, speedup = location or self.location, min(self.speedup, most_speedup)
+        times = self.samples.time[self.weights > 0]
         return Finding(
             id=self.cause,
             severity="critical" if self.scope.gain_share >= SEVERE else "warning",
             devices=ids(self.boards),
-            title=f"{who} idle {'up to ' * (len(self.boards) > 1)}{words.percent(idle)} of {self.scope.phrase}, "
-            f"{how_much} {doing}.",
-            evidence=[cost, *evidence],
+            title=self._title(f"at {location} {doing}" if at_the_line and location else doing),
+            evidence=[self._cost(), *evidence],
+            fix=fix,
+            location=location,
             share=self.scope.gain_share,
             speedup=round(speedup, 2) if speedup >= _WORTH_ESTIMATING else None,
             span=(float(times[0]), float(times[-1])),
             **details,
         )
+
+    def _title(self, doing: str) -> str:
+        idle = float(self.account.all_idle[self.scope.rows].sum()) / self.seconds
+        part = self.scope.share / idle
+        how_much = "nearly all" if part >= 0.9 else "most" if part > 0.5 else words.percent(part)
+        who = f"{titles(self.boards)} {words.agreeing(len(self.boards), 'was idle', 'were idle up to')}"
+        return f"{who} {words.percent(idle)} of {self.scope.phrase}, {how_much} of it {doing}."
+
+    def _cost(self) -> str:
+        lost = self.scope.share * self.seconds
+        amount = f"{words.duration(lost)} in all"
+        if self.steps:
+            amount += f", {words.duration(lost / self.steps)} of each {words.duration(self.seconds / self.steps)} step"
+        share = f"{words.percent(self.scope.share)} of {self.scope.phrase}"
+        return f"This cost {self.account.board.title} {share}: {amount}."
 
 
 def find_stall(evidence: Evidence, cause: str, occasions: int = 2) -> Stall | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
 from gpuwatch.analysis import syntax, words
@@ -11,7 +10,7 @@ from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.hardware import mask_of, select
 from gpuwatch.analysis.model import Finding, Severity
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import crashed_with, ids
+from gpuwatch.analysis.rules.common import crashed_with, ids, without_work
 from gpuwatch.analysis.words import at
 from gpuwatch.device_mask import MASK_VARIABLE
 from gpuwatch.recording.facts import NONE, Device, Driver, MaskChange, MaskRead, NoDriver, Torch
@@ -45,8 +44,9 @@ def cuda_unavailable(evidence: Evidence, program: Program) -> Iterator[Finding]:
         on_bus = no_driver.cards_on_bus if no_driver else 0
         severity = "critical" if on_bus else "info"
         title = "CUDA is unavailable: " + ("no NVIDIA driver was found." if no_driver else "the driver lists no GPU.")
-        facts = [f"The PCI bus has {words.count(on_bus, 'NVIDIA card')}."] * bool(on_bus)
-        facts += [f"torch {torch.version} is also a build without CUDA."] * (torch.cuda is None)
+        facts = [f"The PCI bus has {words.count(on_bus, 'NVIDIA card')}."] if on_bus else []
+        if torch.cuda is None:
+            facts.append(f"torch {torch.version} is also a build without CUDA.")
         fix = (
             "Install the NVIDIA driver; in a container, start it with `--gpus all`."
             if on_bus
@@ -61,7 +61,7 @@ def cuda_unavailable(evidence: Evidence, program: Program) -> Iterator[Finding]:
         facts, fix = [seen], f"Unset `{MASK_VARIABLE}`, or set it to indices from 0 to {len(cards) - 1}."
         location = program.locate(changes[-1].stack) if changes else location
     elif driver and driver.cuda and torch.cuda and int(torch.cuda.partition(".")[0]) > driver.cuda // 1000:
-        supported = f"{driver.cuda // 1000}.{driver.cuda % 1000 // 10}"
+        supported = words.cuda_version(driver.cuda)
         title = f"CUDA is unavailable: the driver is too old for this torch, which is built for CUDA {torch.cuda}."
         facts = [f"Driver {driver.version} supports CUDA up to {supported}.", seen]
         fix = f"Update the driver, or install a torch built for CUDA {supported} or earlier."
@@ -97,7 +97,7 @@ def mask_too_late(evidence: Evidence, program: Program) -> Iterator[Finding]:
             return
     elif read.mask and read.count and read.count > len(read.mask.split(",")):
         # It was read before the watch began, and only the number of devices shows that it came too late.
-        settings = syntax.find(program, lambda node: isinstance(node, ast.Constant) and node.value == MASK_VARIABLE)
+        settings = syntax.strings(program, MASK_VARIABLE)
         wanted, location = read.mask, settings[0].location if settings else None
     else:
         return
@@ -105,20 +105,18 @@ def mask_too_late(evidence: Evidence, program: Program) -> Iterator[Finding]:
     when = f"at {program.location_of(first)}, in {words.code(program.line_of(first))}" if first else "earlier"
     value = "unset" if wanted is None else f'set to "{wanted}"'
     used = evidence.hardware.used(program)
+    ran = f", and ran on {titles(used)}" if used else ""
     sooner = f"before `import torch`, or on the command line: `{MASK_VARIABLE}={wanted or '...'} python ...`"
     if program.process.notebook:
         sooner = "in the first cell, and restart the kernel"
     yield Finding(
         id="mask-too-late",
         severity="critical",
-        devices=ids(board for board in visible if not board.workers),
+        devices=ids(without_work(visible)),
         title=f"`{MASK_VARIABLE}` was {value}{at(location)}, after CUDA had read it, so it had no effect.",
         evidence=[
             f"CUDA read the variable {when}, and never reads it again. Even `torch.cuda.is_available()` is enough.",
-            (
-                "The script went on seeing "
-                f"{words.count(read.count or 0, 'GPU')}{f', and ran on {titles(used)}' * bool(used)}."
-            ),
+            f"The script went on seeing {words.count(read.count or 0, 'GPU')}{ran}.",
         ],
         fix=f"Set it {sooner}.",
         location=location,

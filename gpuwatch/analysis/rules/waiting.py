@@ -11,15 +11,21 @@ from gpuwatch.analysis import words
 from gpuwatch.analysis.activities import LAUNCHING, Activity, calling_frame
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
-from gpuwatch.analysis.pace import step_seconds
+from gpuwatch.analysis.pace import speedup_without, step_seconds
 from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import ids, ranks_named
+from gpuwatch.analysis.rules.common import boards_used, ids, quote_line, ranks_named
 from gpuwatch.analysis.rules.stalls import SEVERE, find_scope, find_stall
 from gpuwatch.analysis.words import at
-from gpuwatch.recording.facts import Traffic
+from gpuwatch.recording.facts import Frame, Traffic
 
 _NOTABLE_WAIT, _NOTABLE_TRAFFIC = 0.15, 0.2
 _FEWEST_DELAYS, _LEAST_SECONDS_LOST = 3, 0.3
+_EVEN_OUT = "Give every rank the same amount of work: equal batch sizes and similar sequence lengths."
+_DO_LESS_ALONE = "Every rank waits for what one does alone. Do it less often, or in another thread or process."
+_FIXES = {
+    Activity.DATA_LOADING: "Speed up that rank's data loading, or share the slow samples out evenly.",
+    Activity.SAVING: "Save less often, or in the background with `torch.distributed.checkpoint.async_save`.",
+}
 
 
 def _what_only_it_did(evidence: Evidence, late: Program, other: Program) -> np.ndarray:
@@ -28,7 +34,7 @@ def _what_only_it_did(evidence: Evidence, late: Program, other: Program) -> np.n
 
     def line_of(program: Program, stack: int) -> tuple[str, int] | None:
         frame = calling_frame(program.stack(stack))
-        return (frame.file, frame.line) if frame else None
+        return frame.place if frame else None
 
     for program in (other, late):
         samples = evidence.samples[program]
@@ -67,46 +73,32 @@ def straggler(evidence: Evidence) -> Iterator[Finding]:
     lines = samples.hot_lines(weights, lambda stack: calling_frame(late.stack(stack)))
     location = late.location_of(lines[0][0] if lines else None)
     activity = Activity(int(np.bincount(samples.activity, weights).argmax()))
-    delays = waits.late[late].delays
-    facts = [
-        (
-            f"Rank {late.rank} came last to {words.count(len(delays), 'collective')}, by "
-            f"{words.duration(float(delays.mean()))} on average."
-        ),
-        *(
-            f"Before those, it spent {words.duration(seconds)} more than the others at "
-            f"{late.location_of(each)}: {words.code(late.line_of(each))}."
-            for each, seconds in lines[:2]
-            if seconds > totals[late] / 5
-        ),
-    ]
-    if evidence.accounts:
-        facts.append(
-            "A GPU that waits in NCCL reads 100% busy in nvidia-smi, so the rank that looks idle is the cause."
-        )
-    fixes = {
-        Activity.DATA_LOADING: "Speed up that rank's data loading, or share the slow samples out evenly.",
-        Activity.SAVING: "Save less often, or in the background with `torch.distributed.checkpoint.async_save`.",
-    }
-    fix = fixes.get(
-        activity, "Every rank waits for what one does alone. Do it less often, or in another thread or process."
-    )
+    whom = ranks_named(culprits) if len(culprits) == 1 else "whichever rank came last"
     yield Finding(
         id="straggler",
         severity="critical" if scope.share >= SEVERE else "warning",
-        devices=ids(board for program in (*waiting, *culprits) for board in evidence.hardware.used(program)),
-        title=f"{words.sentence(ranks_named(waiting))} waited {words.percent(scope.share)} of {scope.phrase} for "
-        f"{ranks_named(culprits) if len(culprits) == 1 else 'whichever rank came last'}, held "
-        f"up{at(location) or ' in ' + activity.label}.",
-        evidence=facts,
-        fix="Give every rank the same amount of work: equal batch sizes and similar sequence lengths."
-        if in_model
-        else fix,
+        devices=ids(boards_used(evidence, (*waiting, *culprits))),
+        title=f"{words.sentence(ranks_named(waiting))} waited {words.percent(scope.share)} of {scope.phrase} "
+        f"for {whom}, held up{at(location) or ' in ' + activity.label}.",
+        evidence=list(_how_late(evidence, late, lines)),
+        fix=_EVEN_OUT if in_model else _FIXES.get(activity, _DO_LESS_ALONE),
         location=location,
         share=scope.gain_share,
-        speedup=None if evidence.job.virtual else round(1 / max(1 - scope.gain_share, 0.02), 2),
+        speedup=None if evidence.job.virtual else round(speedup_without(scope.gain_share), 2),
         span=(float(waits.late[late].starts[0]), float(waits.late[late].ends[-1])),
     )
+
+
+def _how_late(evidence: Evidence, late: Program, lines: list[tuple[Frame, float]]) -> Iterator[str]:
+    lateness = evidence.waits.late[late]
+    mean = words.duration(float(lateness.delays.mean()))
+    yield f"Rank {late.rank} came last to {words.count(len(lateness.delays), 'collective')}, by {mean} on average."
+    for frame, seconds in lines[:2]:
+        if seconds > lateness.seconds / 5:
+            more = words.duration(seconds)
+            yield f"Before those, it spent {more} more than the others at {quote_line(late, frame)}."
+    if evidence.accounts:
+        yield "A GPU that waits in NCCL reads 100% busy in nvidia-smi, so the rank that looks idle is the cause."
 
 
 def communication_bound(evidence: Evidence) -> Iterator[Finding]:
@@ -118,12 +110,8 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
         "`bf16_compress_hook`. Check the links with `nvidia-smi topo -m` and `NCCL_DEBUG=INFO`."
     )
     if stall := find_stall(evidence, "communication-bound"):
-        location = stall.where()[1]
-        doing = "blocked in collectives"
         facts = ["Time spent waiting for a late rank is not counted in this."]
-        yield stall.finding(
-            doing, facts, stall.speedup, fix=f"Call this collective less often. {fix}", location=location
-        )
+        yield stall.finding("blocked in collectives", facts, f"Call this collective less often. {fix}")
         return
     # The rank that arrives last waits for nobody, so its figure is the traffic's alone.
     exposed = {
@@ -139,7 +127,7 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
     yield Finding(
         id="communication-bound",
         severity="warning",
-        devices=ids(board for each in ranks for board in evidence.hardware.used(each)),
+        devices=ids(boards_used(evidence, ranks)),
         title="The ranks arrive together, and the all-reduce of gradients still holds them up for "
         f"{words.percent(share)} of each step.",
         evidence=[
@@ -150,6 +138,6 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
         fix=fix,
         location=program.locate(reductions[0].series.stack),
         share=share,
-        speedup=round(1 / (1 - share), 2),
+        speedup=round(speedup_without(share), 2),
         speedup_is_ceiling=True,
     )

@@ -11,7 +11,15 @@ from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding, Location
 from gpuwatch.analysis.program import Call, Program
-from gpuwatch.analysis.rules.common import boards_at, count_of, data_parallels, ids, what_was_seen, work_of
+from gpuwatch.analysis.rules.common import (
+    boards_at,
+    count_of,
+    data_parallels,
+    ids,
+    what_was_seen,
+    without_work,
+    work_of,
+)
 from gpuwatch.analysis.rules.entries import Entry, call_the_wrapper, entry_into, wrapper_name
 from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import NONE, Frame, Wrapper
@@ -49,7 +57,7 @@ class Bypass:
         entries: dict[object, Entry] = {}
         for stack, work in by_stack.items():
             entry = entry_into(self.program, stack, self.wrapper)
-            entries.setdefault((entry.frame and (entry.frame.file, entry.frame.line), entry.method), entry).work += work
+            entries.setdefault((entry.frame and entry.frame.place, entry.method), entry).work += work
         total = sum(entry.work for entry in entries.values())
         return [entry for entry in entries.values() if entry.work >= total / 100]
 
@@ -76,20 +84,16 @@ def _bypass(program: Program, wrapper: Wrapper) -> Bypass | None:
     if len(wrapper.device_ids) < 2 or not work_of(bare):
         return None
     built = program.user_frame(wrapper.stack)
-    if (
-        built and not wrapper.calls and "state_dict(" in program.line_of(built)
-    ):  # only for a checkpoint's "module." keys
+    # One may be built only to get a checkpoint's "module." keys.
+    if built and not wrapper.calls and "state_dict(" in program.line_of(built):
         return None
     total = work_of(bare) + work_of(inside)
     # A brief evaluation is harmless. Part of every training step is not, even a small part.
     training = [call for call in bare if call.site.grad]
     wrapper_calls = max((call.count for call in inside), default=0)
     every_step = any(call.count >= wrapper_calls / 2 for call in training) and work_of(training) >= _MINOR_WORK * total
-    return (
-        Bypass(program, wrapper, bare, work_of(bare) / total)
-        if every_step or work_of(bare) > _MOST_WORK * total
-        else None
-    )
+    share = work_of(bare) / total
+    return Bypass(program, wrapper, bare, share) if every_step or share > _MOST_WORK else None
 
 
 def _idle(evidence: Evidence, bypasses: list[Bypass]) -> tuple[list[Board], list[Board]]:
@@ -121,10 +125,9 @@ def _bypassed(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         calls = bypass.wrapper.calls
         use = f"was called {words.times(calls)}, but" if calls else "was never called:"
         how_much = f"about {words.percent(bypass.share)} of the module's work" if calls else "all of the module's work"
-        facts.append(
-            f"The wrapper around `{bypass.kind}`{at(bypass.built_at, ', built at ')}{',' * bool(bypass.built_at)} "
-            f"{use} {how_much} ({words.count(count_of(bypass.bare), 'observed call')}) ran outside it."
-        )
+        built = f", built at {bypass.built_at}," if bypass.built_at else ""
+        observed = words.count(count_of(bypass.bare), "observed call")
+        facts.append(f"The wrapper around `{bypass.kind}`{built} {use} {how_much} ({observed}) ran outside it.")
     others = [entry for bypass in bypasses for entry in bypass.entries if entry.frame != main.frame]
     if others:
         facts.append(f"The same happens where {words.listing(_quote(program, entry) for entry in others)}.")
@@ -136,8 +139,8 @@ def _bypassed(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         named = words.listing(f"`{method}()`" for method in methods)
         fix = (
             f"Call {named} from `{first.kind}.forward()`, return what you need from there, and call `{model}(...)`. "
-            f"If you need {'them' if methods[1:] else 'it'} separately, let forward choose: with `def forward(self, "
-            "*args, method): return getattr(self, method)(*args)`, "
+            f"If you need {words.agreeing(len(methods), 'it', 'them')} separately, let forward choose: "
+            "with `def forward(self, *args, method): return getattr(self, method)(*args)`, "
             f'write `{model}(x, method="{methods[0]}")`.'
         )
     else:
@@ -147,7 +150,7 @@ def _bypassed(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         severity="critical" if first.share > _MOST_WORK and any(call.site.grad for call in first.bare) else "warning",
         devices=ids(idle),
         title=f"DataParallel was bypassed: {_quote(program, main)}, which runs on {titles(used)} alone.",
-        evidence=[facts[0], *what_was_seen(evidence, [b for b in idle if not b.workers], program), *facts[1:]],
+        evidence=[facts[0], *what_was_seen(evidence, without_work(idle), program), *facts[1:]],
         fix=fix,
         location=program.location_of(main.frame),
         diff=None if methods else edits.diff(changes),
@@ -165,7 +168,7 @@ def _discarded(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
         f"by the time {_quote(program, bypass.entries[0])}."
         for bypass, name in zip(bypasses, names, strict=True)
     ]
-    facts += what_was_seen(evidence, [board for board in idle if not board.workers], program)
+    facts += what_was_seen(evidence, without_work(idle), program)
     facts.append(
         "Unlike `.cuda()`, `nn.DataParallel(module)` does not change the module. It returns a new one to call."
     )
@@ -248,7 +251,7 @@ def _unused(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
             f"({words.listing(f'`{program.label(layer)}`' for layer in layers)}) were called directly, "
             f"{words.count(count_of(call for call in first.bare if call.work), 'time')} as observed."
         ),
-        *what_was_seen(evidence, [board for board in idle if not board.workers], program),
+        *what_was_seen(evidence, without_work(idle), program),
         *(f"`{program.label(other.wrapper.module)}` is never called either." for other in bypasses[1:]),
         f"Holding a wrapper does nothing for the layers in it: {_ONLY_FORWARD}.",
     ]

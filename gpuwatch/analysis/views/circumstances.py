@@ -14,10 +14,12 @@ from gpuwatch.analysis.job import Job
 from gpuwatch.analysis.model import Crash, Host, RankRow
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.standing import standing
+from gpuwatch.device_mask import MASK_VARIABLE
 from gpuwatch.recording.facts import NONE, Driver, Missing, Torch
 
 _MOST_RANK_ROWS = 16
 _NOTABLE_OFFSET = 0.05
+_SHOWN_VARIABLES = ("CUDA", "OMP", "SLURM_JOB")
 
 
 def hosts(job: Job) -> list[Host]:
@@ -32,19 +34,19 @@ def _facts(job: Job, programs: list[Program]) -> dict[str, str]:
     torch = first.log.last(Torch)
     driver = next(filter(None, (each.log.last(Driver) for each in programs)), None)
     mask, offset = mask_of(first), job.clock_offsets.get(first.host, 0)
-    facts = {
-        "Driver": driver
-        and (
-            f"{driver.version}{f', CUDA up to {driver.cuda // 1000}.{driver.cuda % 1000 // 10}' if driver.cuda else ''}"
-        ),
-        "torch": torch and f"{torch.version}, {f'built for CUDA {torch.cuda}' if torch.cuda else 'built without CUDA'}",
-        "CPU cores": f"{process.cores}{f', with a cgroup quota of {process.quota:g}' if process.quota else ''}",
-        **process.versions,
-        **{name: value for name, value in process.environment.items() if name.startswith(("CUDA", "OMP", "SLURM_JOB"))},
-        "CUDA_VISIBLE_DEVICES": "not set" if mask is None else mask or "empty",
-        "Clock": f"{offset:+.2f} s from the first host's, corrected for" * (abs(offset) >= _NOTABLE_OFFSET),
-    }
-    return {name: value for name, value in facts.items() if value}
+    facts = {}
+    if driver:
+        supported = f", CUDA up to {words.cuda_version(driver.cuda)}" if driver.cuda else ""
+        facts["Driver"] = f"{driver.version or 'version unknown'}{supported}"
+    if torch:
+        facts["torch"] = f"{torch.version}, built " + (f"for CUDA {torch.cuda}" if torch.cuda else "without CUDA")
+    facts["CPU cores"] = f"{process.cores}" + (f", with a cgroup quota of {process.quota:g}" if process.quota else "")
+    facts |= process.versions
+    facts |= {name: value for name, value in process.environment.items() if value and name.startswith(_SHOWN_VARIABLES)}
+    facts[MASK_VARIABLE] = "not set" if mask is None else mask or "empty"
+    if abs(offset) >= _NOTABLE_OFFSET:
+        facts["Clock"] = f"{offset:+.2f} s from the first host's, corrected for"
+    return facts
 
 
 def crash(job: Job) -> Crash | None:
@@ -119,10 +121,8 @@ def notes(evidence: Evidence) -> list[str]:
     if job.missing_ranks:
         said.append(f"There is no recording of {words.numbered('rank', job.missing_ranks)} of {job.world}.")
     if job.restarted:
-        said.append(
-            f"{words.sentence(words.numbered('rank', (p.rank or 0 for p in job.restarted)))} restarted; this covers "
-            "the last attempt."
-        )
+        who = words.numbered("Rank", (program.rank or 0 for program in job.restarted))
+        said.append(f"{who} restarted; this covers the last attempt.")
     return said
 
 

@@ -72,13 +72,9 @@ def host_time(samples: Samples) -> HostTime | None:
     weights[Activity.GARBAGE_COLLECTION.label] = collecting
     totals = {label: float(seconds.sum(dtype=np.float64)) for label, seconds in weights.items() if seconds.any()}
     total, graph = sum(totals.values()), flame(samples, weights, "steady training")
-    lines = []
+    frames, lines = {stack: program.user_frame(stack) for stack in samples.by_stack(steady)}, []
     for frame, seconds in samples.hot_lines(steady)[:_LISTED]:
-        stacks = [
-            s
-            for s in samples.by_stack(steady)
-            if (f := program.user_frame(s)) and (f.file, f.line) == (frame.file, frame.line)
-        ]
+        stacks = [stack for stack, each in frames.items() if each and each.place == frame.place]
         activity = Activity(int(np.bincount(samples.activity, steady * np.isin(samples.stack, stacks)).argmax()))
         label = f"{program.location_of(frame)} {words.code(program.line_of(frame), 70)}"
         lines.append(HostLine(label, seconds / total, activity.label))

@@ -62,17 +62,12 @@ def describe_gpu(evidence: Evidence, board: Board, findings: list[Finding]) -> G
         gpu.busy_share, gpu.idle_by_cause = shares[model.BUSY], {k: v for k, v in shares.items() if k != model.BUSY}
     if gpu.busy_share is None:
         gpu.status = "got work" if board.workers else "no work"
+    elif gpu.busy_share >= 0.5:
+        gpu.status = f"busy {words.percent(gpu.busy_share)}"
     else:
-        gpu.status = (
-            f"busy {words.percent(gpu.busy_share)}"
-            if gpu.busy_share >= 0.5
-            else f"idle {words.percent(1 - gpu.busy_share)}"
-        )
-    own = [
-        f
-        for f in findings
-        if board.id in f.devices and (f.severity != "info" or not board.workers or f.id in PLACEMENT)
-    ]
+        gpu.status = f"idle {words.percent(1 - gpu.busy_share)}"
+    naming_it = [finding for finding in findings if board.id in finding.devices]
+    own = [each for each in naming_it if each.severity != "info" or not board.workers or each.id in PLACEMENT]
     gpu.finding, gpu.sentence = (own[0].id, own[0].title) if own else (None, _without_finding(evidence, board, gpu))
     if gpu.finding == "straggler":
         gpu.sentence = _part_in_the_wait(evidence, board.workers[0])
@@ -115,10 +110,8 @@ def _why_hidden(evidence: Evidence, board: Board) -> str:
     masks = {
         mask_of(program) for program in evidence.job.programs or evidence.job.launchers if program.host == board.host
     }
-    return (
-        "Hidden from this "
-        f"run{f' by `CUDA_VISIBLE_DEVICES={next(iter(masks))}`' * (len(masks) == 1 and masks != {None})}."
-    )
+    mask = masks.pop() if len(masks) == 1 else None
+    return "Hidden from this run." if mask is None else f"Hidden from this run by `CUDA_VISIBLE_DEVICES={mask}`."
 
 
 def what_it_did(evidence: Evidence, board: Board) -> str:
@@ -127,15 +120,11 @@ def what_it_did(evidence: Evidence, board: Board) -> str:
         return " ".join(what_was_seen(evidence, [board])) or "Got no work."
     if account := evidence.accounts.get(board):
         steady = account.samples.phases.seconds(Phase.STEADY)
-        return (
-            f"Worked for {words.duration(account.shares[model.BUSY] * steady)} in {words.duration(steady)} of steady "
-            "training."
-        )
-    return (
-        f"Ran {words.count(board.module_calls, 'observed module call')}."
-        if board.module_calls
-        else "Held this run's tensors."
-    )
+        worked = words.duration(account.shares[model.BUSY] * steady)
+        return f"Worked for {worked} in {words.duration(steady)} of steady training."
+    if board.module_calls:
+        return f"Ran {words.count(board.module_calls, 'observed module call')}."
+    return "Held this run's tensors."
 
 
 def _without_finding(evidence: Evidence, board: Board, gpu: Gpu) -> str:
@@ -143,7 +132,7 @@ def _without_finding(evidence: Evidence, board: Board, gpu: Gpu) -> str:
         if (gpu.busy_share or 0) >= _WORTH_A_WORD:
             return "Busy with work that is in no module call, such as plain tensor operations."
         ranks = sum(program.host == board.host for program in evidence.job.ranks.values())
-        started = [f"The job has {words.count(ranks, 'rank')} on this host."] * bool(ranks)
+        started = [f"The job has {words.count(ranks, 'rank')} on this host."] if ranks else []
         return " ".join(["Idle, and no rule explains why.", *what_was_seen(evidence, [board]), *started])
     ran = what_it_did(evidence, board)
     if not gpu.idle_by_cause:

@@ -41,7 +41,7 @@ def _without_fault(devices: dict[Board, Gpu], some_ignored: bool) -> str:
         return "No GPU was used, and nothing else was found." if some_ignored else "No GPU was used."
     if not shares:
         return f"{no_fault} in where the work ran: {titles(working)} got work."
-    verb = "was" if len(working) == 1 else "were"
+    verb = words.agreeing(len(working), "was", "were")
     busy = f"{titles(working)} {verb} busy {words.percent(float(np.mean(shares)))} of the time"
     if min(shares) >= _KEPT_BUSY:
         return f"{no_fault}: {busy}."

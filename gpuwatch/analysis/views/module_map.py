@@ -42,16 +42,15 @@ def module_map(evidence: Evidence, columns: dict[str, Board]) -> ModuleMap:
     rows: list[ModuleRow] = []
     _flatten(top, "", 0, rows)
     used_cpu = any(_CPU_COLUMN in row.cells for row in rows)
-    observations = [each for program in programs if (each := program.log.last(Observation))]
     note = "Every module call was observed."
-    if any(each.sampled for each in observations):
+    if any(each.sampled for program in programs for each in program.log.all(Observation)):
         note = (
             "Module calls were observed in the first steps and sampled after that. Wrappers' own calls are all counted."
         )
-    if any(each.compiled for each in observations):
+    if any(program.compiles for program in programs):
         note = "Calls inside compiled code cannot be seen: a compiled module's device is inferred from its parameters."
     return ModuleMap(
-        columns=[*columns, *[_CPU_COLUMN] * used_cpu],
+        columns=[*columns, _CPU_COLUMN] if used_cpu else list(columns),
         rows=rows[:_MOST_ROWS],
         omitted=max(len(rows) - _MOST_ROWS, 0),
         note=note,
@@ -96,18 +95,22 @@ def _prune(branch: _Branch) -> bool:
     return bool(branch.cells or branch.wrapper) or any(ran.values())
 
 
+def _folding_key(child: tuple[object, _Branch]) -> object:
+    """Only numbered siblings fold: a name says something that a range would hide."""
+    key, branch = child
+    return branch.likeness if branch.name.isdigit() else key
+
+
 def _flatten(parent: _Branch, prefix: str, depth: int, rows: list[ModuleRow], twins: tuple[_Branch, ...] = ()) -> None:
     """`twins` are the branches folded into `parent`, whose calls count with its own."""
     paths: Counter[str] = Counter()
-    for _, alike in groupby(
-        parent.children.items(), lambda item: item[1].likeness if item[1].name.isdigit() else item[0]
-    ):
+    for _, alike in groupby(parent.children.items(), _folding_key):
         run = list(alike)
         for folded in [run] if len(run) >= _FEWEST_FOLDED else [[item] for item in run]:
             branch = folded[0][1]
             everyone = [each.children[key] for each in (parent, *twins) for key, _ in folded if key in each.children]
             paths[branch.name] += 1
-            path = prefix + branch.name + f" ({paths[branch.name]})" * (paths[branch.name] > 1)
+            path = prefix + (branch.name if paths[branch.name] == 1 else f"{branch.name} ({paths[branch.name]})")
             cells = {
                 column: Cell(
                     sum(each.cells[column].calls for each in everyone),

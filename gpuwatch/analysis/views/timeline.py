@@ -20,12 +20,9 @@ def bin_edges(seconds: float) -> np.ndarray:
 
 def timeline(evidence: Evidence, edges: np.ndarray) -> Timeline:
     phases = evidence.lead and evidence.samples[evidence.lead].phases
-    has_loop = phases and len(phases.kinds) > 1
-    spans = (
-        [(*span, name) for phase, name in PHASE_NAMES.items() for span in phases.spans(phase)]
-        if phases and has_loop
-        else []
-    )
+    spans = []
+    if phases and len(phases.kinds) > 1:  # a run with no loop has no phases to tell apart
+        spans = [(*span, name) for phase, name in PHASE_NAMES.items() for span in phases.spans(phase)]
     longest = sorted(spans, key=lambda span: span[0] - span[1])[:_MOST_PHASES]
     return Timeline(times=np.round((edges[:-1] + edges[1:]) / 2, 3).tolist(), phases=sorted(longest))
 
@@ -43,20 +40,25 @@ def track(boards: list[Board], account: Account | None, idle: dict[str, np.ndarr
         # Memory stays as it was between two readings.
         known = np.isfinite(memory)
         result.memory = _values(memory[np.maximum.accumulate(np.where(known, np.arange(len(memory)), 0))])
-    calls = np.zeros(len(edges) - 1)
-    for board in boards[:1]:
-        for program in board.workers:
-            table = program.log.tables["calls"]
-            here = np.isin(table["site"], [s.id for s in program.sites.values() if s.device == board.seen_by[program]])
-            calls += np.histogram(table["time"][here].clip(0, edges[-1]), edges, weights=table["count"][here])[0]
-    if not boards[0].hidden and any(program.calls for program in boards[0].seen_by):
-        result.module_calls = calls.astype(int).tolist()
+    typical = boards[0]
+    if any(program.calls for program in typical.seen_by):
+        result.module_calls = _module_calls(typical, edges)
     if account:
         for cause, seconds in idle.items():
             shares = account.samples.sum_between(seconds, edges[:-1], edges[1:]) / np.diff(edges)
             result.idle[cause] = np.round(shares, 3).tolist()
         result.stalls = _stalls(account, idle)
     return result
+
+
+def _module_calls(board: Board, edges: np.ndarray) -> list[int]:
+    calls = np.zeros(len(edges) - 1)
+    for program in board.workers:
+        table = program.log.tables["calls"]
+        sites = [site.id for site in program.sites.values() if site.device == board.seen_by[program]]
+        here = np.isin(table["site"], sites)
+        calls += np.histogram(table["time"][here].clip(0, edges[-1]), edges, weights=table["count"][here])[0]
+    return calls.astype(int).tolist()
 
 
 def _memory(board: Board, edges: np.ndarray) -> np.ndarray:
