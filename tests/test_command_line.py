@@ -148,24 +148,33 @@ def test_the_demo(lab):
 
 
 LISTENS = """
-signal.signal(int(sys.argv[1]), lambda *_: print("got it", flush=True))
+received = []
+signal.signal(int(sys.argv[1]), lambda *_: received.append("got it"))
 print("ready", flush=True)
-time.sleep(1)
+while not received:
+    time.sleep(0.01)
+time.sleep(0.5)  # for a second copy
+print(*received)
 """
 
 
-def start(lab, *words, **options):
+def heed_signals():
+    """The tests themselves may run under nohup or in a shell's background, which ignore these."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def start(lab, *words):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    launcher = subprocess.Popen(
-        [*GPUWATCH, "run", "--out", "out", *map(str, words)], cwd=lab.folder, start_new_session=True, **pipes | options
-    )
+    command = [*GPUWATCH, "run", "--out", "out", *map(str, words)]
+    launcher = subprocess.Popen(command, cwd=lab.folder, start_new_session=True, preexec_fn=heed_signals, **pipes)
     assert launcher.stdout.readline() == "ready\n"
     time.sleep(0.2)
     return launcher, psutil.Process(launcher.pid).children(recursive=True)
 
 
 def survivors(family):
-    _, alive = psutil.wait_procs(family, timeout=0.5)
+    _, alive = psutil.wait_procs(family, timeout=2)
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 

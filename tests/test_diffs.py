@@ -99,3 +99,8 @@ def test_each_demo_broken_and_fixed(lab, name):
     demo = DEMOS[name]
     lab.run(lab.write(demo.source(), prelude=""), gpus=demo.gpus).only(name)
     assert lab.run(lab.write(demo.source(fixed=True), prelude=""), gpus=demo.gpus).is_healthy()
+
+
+def test_no_diff_that_would_not_parse(lab):
+    source = DEMOS["split-mismatch"].source().replace("(TextCnn().cuda())", "((TextCnn().cuda()))")
+    assert lab.run(lab.write(source, prelude=""), gpus=4).only("split-mismatch", says=["dim=1"]).diff is None

@@ -227,6 +227,23 @@ def test_a_wait_in_nccl_has_its_own_ledger_entry(lab):
     assert sum(waiting.ledger.values()) == pytest.approx(1)
 
 
+def test_ranks_that_arrive_together_and_sit_in_a_collective(lab):
+    source = """
+    import functools
+    from support.machine import kernel
+    class SlowLink:
+        wait = functools.partial(time.sleep, 0.08)
+    reduce = dist.ProcessGroup.allreduce
+    dist.ProcessGroup.allreduce = lambda *args: (reduce(*args).wait(), SlowLink)[1]
+    for step in range(25):
+        learn(optimizer, net(torch.rand(8, 8).cuda()))
+        kernel(0.02, RANK)
+        dist.all_reduce(torch.ones(1000).cuda())
+    """
+    run = lab.run(script(ON_OWN_GPU, source), ranks=2, machine=Machine())
+    assert run.only("communication-bound", "dist.all_reduce", ["blocked in collectives"]).share > 0.3
+
+
 def test_a_host_that_is_late_with_its_gpu_full_holds_nobody_up(lab):
     source = """
     from support.machine import kernel

@@ -43,10 +43,16 @@ def test_trainer_with_its_own_data_parallel_and_under_torchrun(lab, ranks, fault
     lab.run(TRAINER, "--unwrap", ranks=ranks).only(fault, "model.module")
 
 
+def is_fed(run):
+    # A framework's step on virtual GPUs can take longer than the stand-in's kernel, which is then launch-bound.
+    waits = run.diagnosis.devices[0].idle_by_cause.get("input-starved", 0)
+    return run.codes == [0] and waits < 0.1 and set(run.faults) <= {"launch-bound"}
+
+
 def test_trainer_starved_of_input(lab):
     options = {"gpus": 1, "machine": Machine(cores=8)}
     finding = lab.run(TRAINER, "--timed", **options).only("input-starved", ".train()", ["dataloader_num_workers="])
-    assert lab.run(lab.apply(finding.diff), "--timed", **options).is_healthy()
+    assert is_fed(lab.run(lab.apply(finding.diff), "--timed", **options))
 
 
 ACCELERATE = (
@@ -142,7 +148,7 @@ def test_lightning_on_one_of_two_gpus_and_then_relaunching_itself(lab):
 def test_lightning_starved_of_input(lab):
     options = {"gpus": 1, "machine": Machine(cores=8)}
     finding = lab.run(LIGHTNING, "--timed", **options).only("input-starved", "trainer.fit(", ["`num_workers="])
-    assert lab.run(lab.apply(finding.diff), "--timed", **options).is_healthy()
+    assert is_fed(lab.run(lab.apply(finding.diff), "--timed", **options))
 
 
 def test_fsdp2(lab):

@@ -111,7 +111,7 @@ def test_the_same_compiles_and_graph_breaks(same, way):
     assert "inferred" in run.diagnosis.module_map.note
 
 
-@pytest.mark.parametrize("way", ["module", "function", "in-place", "part"])
+@pytest.mark.parametrize("way", ["module", "function", "in-place", "part", "optimizer"])
 @pytest.mark.parametrize("warm", [False, True])
 def test_no_recompile_when_a_watch_begins_or_ends(lab, way, warm):
     inside = f"with watch():\n{textwrap.indent(RUN_COMPILED, '    ')}"

@@ -165,6 +165,7 @@ train(10, pause)
     lines = script.read_text().splitlines()
     for report, outcome in ((running, "running"), (lab.findings(), "stopped")):
         assert (report["outcome"], report["findings"][0]["id"]) == (outcome, "hang")
+        assert not report["findings"][0]["corrupts_training"]
         assert "sleep(600)" in lines[report["findings"][0]["location"]["line"] - 1]
         assert [row["activity"] for row in report["ranks"]] == ["other Python", "backward"]
     assert not psutil.wait_procs(family, timeout=2)[1]

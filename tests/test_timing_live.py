@@ -44,10 +44,23 @@ def test_no_workers_and_the_diff_that_adds_them(lab, timed):
     assert lab.run(script, gpus=1, machine=Machine(cores=8)).is_healthy()
 
 
-@pytest.mark.parametrize(("spin", "says"), [(True, "all busy"), (False, "storage or the network")])
-def test_busy_workers_are_told_from_waiting_ones(timed, spin, says):
-    source = f"for batch in DataLoader(Slow(70, 0.06, spin={spin}), num_workers=1):\n    step()"
-    timed(source, machine=Machine(cores=8)).only("input-starved", "for batch in", [says, "num_workers="])
+def test_workers_that_wait(timed):
+    source = "for batch in DataLoader(Slow(70, 0.06), num_workers=1):\n    step()"
+    timed(source, machine=Machine(cores=8)).only("input-starved", "for batch in", ["on storage", "num_workers="])
+
+
+@pytest.mark.parametrize(("share", "says"), [(1.0, "all busy"), (0.3, "do not get the cores")])
+def test_workers_that_compute_with_a_whole_core_or_a_part(timed, share, says):
+    source = f"""
+    import functools, psutil
+    cpu_times = lambda worker: ({share} * (time.time() - started), 0)  # whatever else runs on this machine
+    psutil.Process.cpu_times = functools.wraps(psutil.Process.cpu_times)(cpu_times)
+    started = time.time()
+    for batch in DataLoader(Slow(70, 0.06, spin=True), num_workers=1, prefetch_factor=8):
+        step()
+    """
+    finding = timed(source, machine=Machine(cores=8)).only("input-starved", "for batch in", [says])
+    assert ("num_workers=" in finding.fix) == (share == 1)
 
 
 def test_more_workers_than_the_quota_has_cores(timed):
@@ -107,6 +120,19 @@ def test_a_long_call_that_holds_the_gil_is_blamed_and_not_the_next_line(timed):
     timed(source).only("host-work", "product =")
 
 
+def test_a_host_that_loses_its_core_inside_torch_is_not_blamed_on_a_line(timed):
+    source = """
+    import ctypes, functools
+    class Stalls(nn.Module):
+        forward = functools.partial(ctypes.PyDLL(None).usleep, 50_000)  # with the GIL held, as a thread with no core
+    stalls = Stalls()
+    for _ in range(60):
+        step(0.01)
+        stalls()
+    """
+    timed(source).only("launch-bound")
+
+
 def test_many_reads(timed):
     source = """
     import functools
@@ -129,6 +155,33 @@ def test_saves_in_the_loop(timed):
         torch.save(state, io.BytesIO())
     """
     timed(source).only("checkpoint-stall", "torch.save")
+
+
+def test_saves_in_a_thread_that_holds_the_gil(timed):
+    source = """
+    import io, threading
+    state = {"history": list(range(1_500_000))}
+    def save():
+        torch.save(state, io.BytesIO())
+    end = time.time() + 5
+    while time.time() < end:
+        saver = threading.Thread(target=save); saver.start()
+        while saver.is_alive():
+            step(0.005)
+    """
+    timed(source).only("checkpoint-stall", "torch.save", ["another thread", "another process"])
+
+
+def test_an_optimizer_on_the_cpu(timed):
+    source = """
+    master = nn.Parameter(torch.zeros(8_000_000)); master.grad = torch.ones_like(master)
+    offloaded = torch.optim.Adam([master])
+    end = time.time() + 3
+    while time.time() < end:
+        step(0.005)
+        offloaded.step()
+    """
+    timed(source).only("host-work", "offloaded.step()", ["optimizer on the CPU"])
 
 
 def test_collections(timed):

@@ -22,7 +22,8 @@ class Cores:
     threads: int
     used: float | None  # by all those ranks and their workers, in steady training
     worker_load: float | None  # of a core, for each worker
-    worker_on_disk: float  # the share of polls that found a worker waiting for the disk
+    worker_runnable: float  # the share of polls that found a worker on a core, or waiting for one
+    worker_on_disk: float  # and the share that found it waiting for the disk
     worker_reads: float  # bytes a second
 
     @property
@@ -52,7 +53,8 @@ def find_cores(samples: Samples, on_host: list[Samples]) -> Cores:
         threads=(torch and torch.threads) or 1,
         used=sum(each.get("own", 0) + each.get("worker_cores", 0) for each in means) if own else None,
         worker_load=own["worker_cores"] / polled if polled else None,
-        worker_on_disk=own["worker_disk"] / polled if polled else 0.0,
+        worker_runnable=own["workers_runnable"] / polled if polled else 0.0,
+        worker_on_disk=own["workers_on_disk"] / polled if polled else 0.0,
         worker_reads=float(np.nan_to_num(own.get("worker_read", 0))),
     )
 

@@ -40,7 +40,10 @@ def _diff_file(edits: list[Edit]) -> str:
         (first, start), (last, end) = edit.start, edit.end
         lines[first - 1 : last] = [lines[first - 1][:start] + edit.text.encode() + lines[last - 1][end:]]
     source = next(each for each in program.log.all(Source) if each.path == file)
-    before, after = (_as_saved(text, source) for text in (source.text, b"".join(lines).decode()))
+    changed = b"".join(lines).decode()
+    if not parse(changed).body:  # an argument in brackets of its own, say, ends before they do
+        return ""
+    before, after = (_as_saved(text, source) for text in (source.text, changed))
     path = program.short_path(file)
     names = (path, path) if os.path.isabs(path) else (f"a/{path}", f"b/{path}")
     # A redacted secret is not what the file holds, so a diff that shows one would not apply.

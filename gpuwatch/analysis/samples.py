@@ -35,13 +35,12 @@ class Samples:
         self.steady = self.phase == Phase.STEADY
 
         kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE
-        entering = np.zeros(len(kinds), bool)
+        follows_a_line = np.zeros(len(kinds), bool)
         for stack in np.flatnonzero(np.bincount(self.stack[self.stack >= 0])).tolist():
-            kinds[stack], entering[stack] = classify(program.stack(stack)), program.stack(stack)[-1].entering
+            kinds[stack] = classify(program.stack(stack))
+            follows_a_line[stack] = _may_follow_a_long_call(program.stack(stack), Activity(kinds[stack, 0]))
         self.activity = kinds[self.stack, (self.late > GIL_HELD).astype(np.int8)]
-        # Neither launching a kernel nor entering a function holds the GIL for long: what did has just ended.
-        blameless = np.isin(kinds[:, 0], LAUNCHING) | (entering & (kinds[:, 0] == Activity.OTHER_PYTHON))
-        self.just_after = (self.late > VERY_LATE) & blameless[self.stack]
+        self.just_after = (self.late > VERY_LATE) & follows_a_line[self.stack]
         self.activity[self.just_after] = Activity.OTHER_PYTHON
         self.another_thread_saves = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
         self.activity[self.another_thread_saves] = Activity.SAVING
@@ -119,3 +118,13 @@ class Samples:
         else:
             begins = np.diff(steps.count_at(self.time[rows]).astype(int), prepend=-1) > 0
         return np.add.reduceat(weights[rows], np.flatnonzero(begins)) if len(rows) else weights[rows]
+
+
+def _may_follow_a_long_call(stack: tuple[Frame, ...], activity: Activity) -> bool:
+    """Neither launching a kernel nor entering a function holds the GIL for long, so what did has just ended.
+
+    A waiting probe gets the GIL at the very next call. One that woke deeper in a library was not kept out by the
+    user's code, but by that library or by a machine with no core to spare.
+    """
+    blameless = activity in LAUNCHING or (stack[-1].entering and activity == Activity.OTHER_PYTHON)
+    return blameless and any(frame.user for frame in stack[-2:])

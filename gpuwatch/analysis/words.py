@@ -30,7 +30,9 @@ def size(byte_count: float | None) -> str:
         return NOT_MEASURED
     if byte_count >= 2**30:
         return f"{byte_count / 2**30:,.1f} GiB"
-    return f"{byte_count / 2**20:,.0f} MiB" if byte_count >= 2**20 else f"{byte_count / 2**10:,.0f} KiB"
+    if byte_count >= 2**20:
+        return f"{byte_count / 2**20:,.0f} MiB"
+    return f"{byte_count / 2**10:,.0f} KiB" if byte_count >= 2**10 else count(byte_count, "byte")
 
 
 def count(number: float, noun: str, plural: str = "") -> str:
@@ -40,6 +42,10 @@ def count(number: float, noun: str, plural: str = "") -> str:
 
 def times(number: int) -> str:
     return "once" if number == 1 else count(number, "time")
+
+
+def called(number: int) -> str:
+    return f"called {times(number)}" if number else "never called"
 
 
 def agreeing(number: float, singular: str, plural: str) -> str:

@@ -1,13 +1,22 @@
-"""Records how much CPU this process and its loader workers use, and whether the workers wait for the disk."""
+"""Records how much CPU this process and its loader workers use, and what the workers wait for."""
 
 from __future__ import annotations
 
 import math
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
+
+_SHORTEST_PERIOD = 0.2
+
+
+class _Use(NamedTuple):
+    seconds: float
+    read: float  # bytes
+    runnable: bool  # it has a core, or waits for one
+    on_disk: bool
 
 
 class CpuUse:
@@ -22,24 +31,26 @@ class CpuUse:
 
     def _poll(self) -> None:
         elapsed, own = now() - self._polled, time.process_time()
-        if elapsed < 0.2:
+        if elapsed < _SHORTEST_PERIOD:
             return
-        used = [each for pid in list(self._workers) if (each := self._since_last_poll(pid))]
-        seconds, on_disk, read = (sum(each[column] for each in used) for column in range(3))
-        row = now(), (own - self._own_seconds) / elapsed, len(used), seconds / elapsed, on_disk, read / elapsed
+        uses = [use for pid in list(self._workers) if (use := self._since_last_poll(pid))]
+        cores, read = sum(use.seconds for use in uses) / elapsed, sum(use.read for use in uses) / elapsed
+        runnable, on_disk = sum(use.runnable for use in uses), sum(use.on_disk for use in uses)
+        row = now(), (own - self._own_seconds) / elapsed, len(uses), cores, runnable, on_disk, read
         self._recorder.rows["cpu"].append(row)
         self._polled, self._own_seconds = now(), own
 
-    def _since_last_poll(self, pid: int) -> tuple[float, bool, float] | None:
+    def _since_last_poll(self, pid: int) -> _Use | None:
         import psutil
 
         seconds_before, read_before = self._workers.pop(pid)
         try:
             worker: Any = psutil.Process(pid)
             with worker.oneshot():
-                seconds, on_disk = sum(worker.cpu_times()[:2]), worker.status() == psutil.STATUS_DISK_SLEEP
+                seconds, status = sum(worker.cpu_times()[:2]), worker.status()
                 read = worker.io_counters().read_bytes if hasattr(worker, "io_counters") else math.nan
         except (psutil.Error, ValueError):
             return None
         self._workers[pid] = seconds, read
-        return seconds - seconds_before, on_disk, read - read_before
+        runnable = psutil.LINUX and status == psutil.STATUS_RUNNING  # elsewhere a process that sleeps reads so too
+        return _Use(seconds - seconds_before, read - read_before, runnable, status == psutil.STATUS_DISK_SLEEP)

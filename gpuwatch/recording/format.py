@@ -26,7 +26,15 @@ TABLES: dict[str, dict[str, str]] = {
     "marks": {"time": "f", "series": "H", "count": "I"},
     "calls": {"time": "f", "site": "I", "count": "I", "work": "f"},
     "collections": {"time": "f", "seconds": "f"},
-    "cpu": {"time": "f", "own": "f", "workers": "H", "worker_cores": "f", "worker_disk": "f", "worker_read": "f"},
+    "cpu": {
+        "time": "f",
+        "own": "f",
+        "workers": "H",
+        "worker_cores": "f",
+        "workers_runnable": "H",
+        "workers_on_disk": "H",
+        "worker_read": "f",
+    },
     "tensors": {"time": "f", "device": "B", "allocated": "f", "peak": "f"},
     "utilization": {"time": "f", "card": "B", "percent": "B"},
     "readings": {

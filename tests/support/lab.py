@@ -1,5 +1,6 @@
 """Runs scripts under gpuwatch: quickly, in children forked with torch already imported, or through the real command."""
 
+import contextlib
 import faulthandler
 import itertools
 import json
@@ -38,6 +39,7 @@ def sgd(*models):
     return torch.optim.SGD([p for model in models for p in model.parameters()], lr=0.01)
 """
 
+_ports = itertools.count(20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")))
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["torch", "torch._dynamo", "gpuwatch.capture.probes", "support.lab"])
 
@@ -147,9 +149,11 @@ def read_cases():
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Below the ports that the system hands to clients, and from a range of this pytest worker's own."""
+    for port in _ports:
+        with socket.socket() as listener, contextlib.suppress(OSError):
+            listener.bind(("127.0.0.1", port))
+            return port
 
 
 def torchrun(ranks):
@@ -168,6 +172,7 @@ def _child(script, args, path, environment, gpus, machine, watched):
     os.chdir(script.parent if script.is_relative_to(path.parent) else path.parent)
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(path.with_suffix(suffix), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)  # whole lines, since ranks share the file
     faulthandler.register(signal.SIGTERM, file=2, chain=True)  # shows where a child that timed out stands
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.process._parent_process = None

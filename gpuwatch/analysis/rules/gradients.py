@@ -69,7 +69,7 @@ def _bypassed(program: Program, wrappers: dict[int, Wrapper]) -> _Cause | None:
     location, name = program.location_of(entry.frame), wrapper_name(program, wrapper, entry)
     fact = (
         f"{words.count(count_of(bare), 'observed module call')} ran outside the wrapper, "
-        f"which was called {words.times(wrapper.calls)}. Only DDP's own `forward()` sets up the all-reduce."
+        f"which was {words.called(wrapper.calls)}. Only DDP's own `forward()` sets up the all-reduce."
     )
     return _Cause(
         f"{location} calls {words.code(entry.frame.code)}, which bypasses DDP" if entry.frame else "DDP is bypassed",

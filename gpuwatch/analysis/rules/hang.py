@@ -65,7 +65,7 @@ def hang(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _where_they_stand(evidence: Evidence, ranks: list[Program], frame: Frame | None, waits: bool) -> str:
-    first, state = ranks[0], "waiting" if waits else "not in a collective"
-    place = f" at {first.location_of(frame)}, in {words.code(first.line_of(frame))}" if frame else ""
+    first, state = ranks[0], "waiting" if waits else "outside any collective,"
+    place = f" at {first.location_of(frame)}, in {words.code(first.line_of(frame))}" if frame else " in a library"
     steps = words.count(evidence.steps(first), "step")
     return f"{words.sentence(ranks_named(ranks))}: {state}{place}, after {steps}."

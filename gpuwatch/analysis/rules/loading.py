@@ -101,6 +101,10 @@ def _with_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
     if load is None or load >= _BUSY_WORKER:
         state, most = "cannot keep up" if load is None else "are all busy", cores.for_workers
         besides = f"Make an item of `{loader.dataset}` cheaper: decode once and cache, or augment on the GPU."
+    elif cores.worker_runnable >= _BUSY_WORKER:
+        state, most = "do not get the cores that they need", loader.workers
+        facts.append(f"Yet they were ready to run at {words.percent(cores.worker_runnable)} of the polls.")
+        besides = "Look in `top` for other programs on this job's cores, and in the workers for threads of their own."
     else:
         # Workers that only wait need no core of their own.
         state, most = "themselves wait, on storage or the network", 4 * math.ceil(cores.available)

@@ -68,8 +68,8 @@ def _graft(top: _Branch, program: Program, columns: dict[int, str | None]) -> No
             branches[module.id] = siblings.setdefault((module.name, module.kind), _Branch(module.name, module.kind))
     for wrapper in program.wrappers.values():
         if wrapper.module in branches:
-            unused = "never called" if wrapper.device_ids or wrapper.ranks else "no GPU to use"
-            branches[wrapper.module].wrapper = f"called {words.times(wrapper.calls)}" if wrapper.calls else unused
+            usable = wrapper.calls or wrapper.device_ids or wrapper.ranks
+            branches[wrapper.module].wrapper = words.called(wrapper.calls) if usable else "no GPU to use"
     locations: dict[int, Location | None] = {}
     for call in program.calls:
         site, column = call.site, columns.get(call.site.device)
