@@ -59,6 +59,24 @@ def test_a_checkpoint_that_returns_to_gpu_0(lab):
     lab.broken_and_fixed(script(ON_OWN_GPU, source), "stray-context", "torch.load(", ["map_location"], ranks=2)
 
 
+def test_a_context_is_blamed_on_its_line_when_the_driver_holds_the_probe_back(lab):
+    # As on a real card, nothing announces the context, and asking about it waits until it is made.
+    source = """
+    import threading, gpuwatch.virtual
+    gpuwatch.virtual._context_listeners.clear()
+    making, has_context = threading.Lock(), torch._C._cuda_hasPrimaryContext
+    def ask(index):
+        with making:
+            return has_context(index)
+    torch._C._cuda_hasPrimaryContext = ask
+    time.sleep(0.5)
+    with making: time.sleep(0.5); torch.ones(1, device="cuda:0")
+    for _ in range(5):
+        learn(optimizer, net(torch.rand(8, 8).cuda()))
+    """
+    lab.run(script(ON_OWN_GPU, source), ranks=2).only("stray-context", 'device="cuda:0"')
+
+
 def test_a_rank_that_computes_on_two_gpus_has_no_stray_context(lab):
     source = """
     torch.cuda.set_device(2 * RANK)

@@ -44,6 +44,30 @@ def test_no_workers_and_the_diff_that_adds_them(lab, timed):
     assert lab.run(script, gpus=1, machine=Machine(cores=8)).is_healthy()
 
 
+OWN_ITERATOR = """
+from tqdm import tqdm
+def batches():
+    for index in range(35):
+        time.sleep(0.05)  # reads a file
+        yield index
+list(DataLoader(Slow(2, 0)))
+stream = batches()
+"""
+
+
+@pytest.mark.parametrize(
+    "loop", ["for batch in tqdm(stream):", "for _ in range(35):\n    batch = next(stream)"], ids=["for", "next"]
+)
+def test_a_generator_starves_the_loop_as_a_loader_does(timed, loop):
+    finding = timed(f"{OWN_ITERATOR}{loop}\n    step()").only("input-starved", "stream)", ["reads a file"])
+    assert ("num_workers=" not in finding.fix, finding.diff) == (True, None)
+
+
+def test_a_generator_that_feeds_no_model_is_host_work(timed):
+    source = OWN_ITERATOR + "for _ in range(35):\n    step()\n    for row in stream:\n        break"
+    timed(source).only("host-work", "reads a file")
+
+
 def test_workers_that_wait(timed):
     source = "for batch in DataLoader(Slow(70, 0.06), num_workers=1):\n    step()"
     timed(source, machine=Machine(cores=8)).only("input-starved", "for batch in", ["on storage", "num_workers="])

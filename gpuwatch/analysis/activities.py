@@ -102,6 +102,10 @@ def calling_frame(stack: Sequence[Frame]) -> Frame | None:
     return found
 
 
+def runs_the_model(stack: Sequence[Frame]) -> bool:
+    return any(not frame.user and _tag(frame.file, frame.function) in LAUNCHING for frame in stack)
+
+
 @lru_cache(maxsize=65536)
 def _classify_leaf(leaf: Frame, inside: Activity | None) -> tuple[Activity, Activity]:
     path, called = _path(leaf.file), _called(leaf.code, leaf.whole_line)

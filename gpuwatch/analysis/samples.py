@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpuwatch.analysis.activities import LAUNCHING, Activity, classify
+from gpuwatch.analysis.activities import LAUNCHING, Activity, calling_frame, classify
+from gpuwatch.analysis.fetching import Fetches
 from gpuwatch.analysis.phases import FEWEST_STEPS, Phase, Phases
 from gpuwatch.analysis.program import Program
 from gpuwatch.recording.facts import Frame, Loader
@@ -36,9 +37,15 @@ class Samples:
 
         kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE
         follows_a_line = np.zeros(len(kinds), bool)
+        fetches = Fetches(program)
+        self._fetching_lines: dict[int, Frame] = {}
         for stack in np.flatnonzero(np.bincount(self.stack[self.stack >= 0])).tolist():
-            kinds[stack] = classify(program.stack(stack))
-            follows_a_line[stack] = _may_follow_a_long_call(program.stack(stack), Activity(kinds[stack, 0]))
+            frames = program.stack(stack)
+            kinds[stack] = on_time, _ = classify(frames)
+            follows_a_line[stack] = _may_follow_a_long_call(frames, on_time)
+            if on_time in (Activity.OTHER_PYTHON, Activity.FORWARD) and (line := fetches.line_in(frames)):
+                kinds[stack], self._fetching_lines[stack] = Activity.DATA_LOADING, line
+                follows_a_line[stack] &= frames[-1].entering and frames[-2] == line
         self.activity = kinds[self.stack, (self.late > GIL_HELD).astype(np.int8)]
         self.just_after = (self.late > VERY_LATE) & follows_a_line[self.stack]
         self.activity[self.just_after] = Activity.OTHER_PYTHON
@@ -83,6 +90,15 @@ class Samples:
                 gaps = np.unique(following[inside])
                 waiting |= self.overlap(times[gaps - 1], times[gaps]) > self.seconds / 2
         return waiting
+
+    @property
+    def in_own_iterator(self) -> np.ndarray:
+        """Whether a probe found the loop fetching a batch from something that is no DataLoader."""
+        return np.isin(self.stack, list(self._fetching_lines))
+
+    def calling_frame(self, stack: int) -> Frame | None:
+        """The loop's line, and not the dataset's."""
+        return self._fetching_lines.get(stack) or calling_frame(self.program.stack(stack))
 
     def by_stack(self, weights: np.ndarray) -> dict[int, float]:
         totals = np.bincount(self.stack + 1, weights)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import random
 import sys
 import threading
@@ -114,9 +115,10 @@ class Probe:
 
     def _dominant_stack(self) -> int:
         """The line that has taken most of the last moments, as one that makes a context does."""
-        seconds: dict[int, float] = defaultdict(float)
-        for (start, _), (end, stack) in zip(self._recent, list(self._recent)[1:], strict=False):
-            if end > self._recent[-1][0] - _CONTEXT_SECONDS:
+        # Up to now, and not to the last probe: the driver may have held our question back until it was done.
+        time, seconds = now(), defaultdict[int, float](float)
+        for (start, _), (end, stack) in itertools.pairwise([*self._recent, (time, self._recent[-1][1])]):
+            if end > time - _CONTEXT_SECONDS:
                 seconds[stack] += end - start
         return max(seconds, key=seconds.__getitem__, default=NONE)
 

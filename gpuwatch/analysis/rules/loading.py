@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuwatch.analysis import edits, syntax, words
-from gpuwatch.analysis.activities import Activity, calling_frame
+from gpuwatch.analysis.activities import Activity
 from gpuwatch.analysis.cores import Cores
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
@@ -21,10 +21,16 @@ from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import Frame, Loader
 
 _BUSY_WORKER = 0.6
+_PREPARE_AHEAD = (
+    "Prepare the batches ahead of the loop, in other processes: "
+    "raise the iterator's own number of workers, or move its code into a dataset for a DataLoader that has some."
+)
 
 
 def _awaited_loader(stall: Stall) -> Loader | None:
     program, samples = stall.program, stall.samples
+    if stall.share_in(samples.in_own_iterator) > 0.5:
+        return None
     loaders = program.log.by_id(Loader)
     # The batch that arrives after a wait is the one that was waited for.
     batches = [events for events in program.events_of("batch") if events.series.owner in loaders]
@@ -49,7 +55,7 @@ def _dataset_line(stall: Stall) -> list[str]:
 
     def inside(stack: int) -> Frame | None:
         frame = program.user_frame(stack)
-        return None if frame == calling_frame(program.stack(stack)) else frame
+        return None if frame == stall.samples.calling_frame(stack) else frame
 
     lines = stall.samples.hot_lines(fetching, inside)[:1]
     return [f"The dataset's hottest line is {quote_line(program, frame)}." for frame, _ in lines]
@@ -68,7 +74,7 @@ def input_starved(evidence: Evidence) -> Iterator[Finding]:
         return
     cores, loader = evidence.cores(stall.program), _awaited_loader(stall)
     if loader is None:
-        advice = _Advice("data", _dataset_line(stall), "Prepare the batches ahead of the loop, in other processes.", [])
+        advice = _Advice("the next batch", _dataset_line(stall), _PREPARE_AHEAD, [])
     elif loader.workers and (rebuilt := _rebuilding(stall.program, loader)):
         advice = _Advice("a DataLoader that keeps starting over", [], rebuilt, [])
     else:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from gpuwatch.analysis import model, words
-from gpuwatch.analysis.activities import calling_frame
 from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.ledger import Account
@@ -78,7 +77,7 @@ class Stall:
 
     @cached_property
     def _lines(self) -> list[tuple[Frame, float]]:
-        return self.samples.hot_lines(self.weights, lambda stack: calling_frame(self.program.stack(stack)))
+        return self.samples.hot_lines(self.weights, self.samples.calling_frame)
 
     @property
     def frame(self) -> Frame | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuwatch.analysis import words
-from gpuwatch.analysis.activities import LAUNCHING, Activity, calling_frame
+from gpuwatch.analysis.activities import LAUNCHING, Activity
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.pace import speedup_without, step_seconds
@@ -33,7 +33,7 @@ def _what_only_it_did(evidence: Evidence, late: Program, other: Program) -> np.n
     lateness, spent = evidence.waits.late[late], {}
 
     def line_of(program: Program, stack: int) -> tuple[str, int] | None:
-        frame = calling_frame(program.stack(stack))
+        frame = evidence.samples[program].calling_frame(stack)
         return frame.place if frame else None
 
     for program in (other, late):
@@ -70,7 +70,7 @@ def straggler(evidence: Evidence) -> Iterator[Finding]:
     always_the_same = totals[late] >= 0.8 * sum(totals.values())
     if scope.share < _NOTABLE_WAIT or (in_model and not (always_the_same and scope.share >= 2 * _NOTABLE_WAIT)):
         return
-    lines = samples.hot_lines(weights, lambda stack: calling_frame(late.stack(stack)))
+    lines = samples.hot_lines(weights, samples.calling_frame)
     location = late.location_of(lines[0][0] if lines else None)
     activity = Activity(int(np.bincount(samples.activity, weights).argmax()))
     whom = ranks_named(culprits) if len(culprits) == 1 else "whichever rank came last"
