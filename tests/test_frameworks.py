@@ -117,6 +117,15 @@ with torch.no_grad():
     assert lab.run(BERT + source, "--fixed", gpus=1).is_healthy()
 
 
+def test_generate_cannot_be_moved_into_forward(lab):
+    source = """
+    from transformers import GPT2Config, GPT2LMHeadModel
+    model = nn.DataParallel(GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=2))).cuda()
+    model.module.generate(torch.randint(32, (2, 4)).cuda(), max_new_tokens=5)
+    """
+    lab.run(source).only("wrapper-bypassed", ".generate(", ["`generate()` is a library's", "one process for each GPU"])
+
+
 LIGHTNING = (
     ROWS
     + """

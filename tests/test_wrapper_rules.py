@@ -415,3 +415,19 @@ def test_no_diff_where_assigning_the_wrapper_would_not_help(lab, wrapping, id, s
 )
 def test_the_advice_fits_the_argument(lab, extra, says):
     lab.run(SPLIT.format(f"torch.rand(16, 8), {extra}")).only("split-mismatch", says=[says])
+
+
+def test_a_decorated_method_goes_by_its_own_name(lab):
+    source = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = mlp()
+        @torch.enable_grad()
+        def encode(self, x):
+            return self.body(x)
+    net = nn.DataParallel(Net()).cuda(); optimizer = sgd(net); encode = net.module.encode
+    for _ in range(5):
+        learn(optimizer, encode(torch.rand(8, 8).cuda()))
+    """
+    lab.run(source).only("wrapper-bypassed", "learn(", ["Call `encode()`", "call `net(...)`"])

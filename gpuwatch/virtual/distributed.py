@@ -97,6 +97,21 @@ def _flatten_for_gloo(
     return original(group, output, source, *args, **kwargs)
 
 
+def _average_by_sum(original: Callable[..., Any], group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """NCCL averages integers too, which Lightning's `sync_dist` relies on. Gloo cannot."""
+    options = kwargs.get("opts", args[0] if args else None)
+    if not (
+        isinstance(options, dist.AllreduceOptions) and options.reduceOp == dist.ReduceOp.AVG and _is_gpu_only(group)
+    ):
+        return original(group, tensors, *args, **kwargs)
+    options.reduceOp = dist.ReduceOp(dist.ReduceOp.SUM)
+    work = original(group, tensors, options)
+    work.wait()
+    for tensor in tensors:
+        tensor.detach().div_(group.size(), rounding_mode=None if tensor.is_floating_point() else "trunc")
+    return work
+
+
 def _run_barrier(original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
     options = kwargs.get("opts", args[0] if args else None)
     if isinstance(options, dist.BarrierOptions):
@@ -153,6 +168,7 @@ def install() -> None:
             wrap(group, name, _run_collective)
             if name in _INTO_ONE_TENSOR:
                 wrap(group, name, _flatten_for_gloo)
+    wrap(group, "allreduce", _average_by_sum)
     wrap(group, "barrier", _run_barrier)
     wrap(dist, "_verify_params_across_processes", _run_collective)
     wrap(dist.GradBucket, "buffer", _place_bucket)

@@ -34,6 +34,14 @@ def test_collectives_stay_on_the_ranks_gpu(rank):
 
 
 @on_two_ranks
+def test_integers_are_averaged_as_nccl_does(rank):
+    values = [torch.tensor([3 + rank], dtype=dtype, device="cuda") for dtype in (torch.long, torch.float)]
+    dist.all_reduce(values[0], dist.ReduceOp.AVG)
+    dist.all_reduce(values[1], dist.ReduceOp.AVG, async_op=True).wait()
+    assert [value.item() for value in values] == [3, 3.5]
+
+
+@on_two_ranks
 def test_sync_batch_norm_equals_batch_norm_over_the_whole_batch(rank):
     torch.manual_seed(0)
     whole = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from dataclasses import dataclass
 
 from gpuwatch.analysis import edits, syntax
 from gpuwatch.analysis.program import Program
-from gpuwatch.recording.facts import NONE, Frame, Wrapper
+from gpuwatch.recording.facts import Frame, Wrapper
+
+_DECORATOR = re.compile(r"<locals>\.\w+$|^(decorate_context|wrap\w*|inner)$")  # Python 3.10 has only the last name
 
 
 @dataclass
@@ -16,7 +19,8 @@ class Entry:
     """A line of the user's that enters the wrapped module directly."""
 
     frame: Frame | None
-    method: str
+    method: str  # of the module; empty for a plain call
+    in_library: bool = False  # that method
     work: float = 0.0
 
 
@@ -38,16 +42,31 @@ def entry_into(program: Program, stack: int, wrapper: Wrapper) -> Entry:
         own.pop()
     if not own:
         return Entry(None, "")
-    called = [frame.function.rpartition(".")[2] for frame in frames[own[-1] + 1 :]]
-    method = next((name for name in called if name not in ("decorate_context", "wrapper", "inner")), "")
-    return Entry(frames[own[-1]], "" if method.endswith("call_impl") else method)
+    line = frames[own[-1]]
+    method = _method_called(line, frames[own[-1] + 1 :])
+    if method is None or method.function.endswith("call_impl"):
+        return Entry(line, "")
+    return Entry(line, _name(method), in_library=not method.user)
+
+
+def _method_called(line: Frame, below: tuple[Frame, ...]) -> Frame | None:
+    """Decorators' frames come first. The line names the method, unless it calls an alias."""
+    before_any_module = list(itertools.takewhile(lambda frame: not frame.function.endswith("call_impl"), below))
+    named = (frame for frame in before_any_module if f".{_name(frame)}(" in line.code)
+    undecorated = (frame for frame in below if not _DECORATOR.search(frame.function))
+    return next(itertools.chain(named, undecorated), None)
+
+
+def _name(frame: Frame) -> str:
+    return frame.function.rpartition(".")[2]
 
 
 def wrapper_name(program: Program, wrapper: Wrapper, entry: Entry) -> str:
     """What the script calls the wrapper."""
     unwrapped = re.search(r"([\w.]+)\.module\b", entry.frame.code) if entry.frame else None
     built = program.user_frame(wrapper.stack)
-    statement = syntax.statement_at(program, built) if built else syntax.call_at(program, NONE, "DataParallel")
+    construction = syntax.call_at(program, wrapper.stack, "DataParallel", "DDP")
+    statement = construction or (syntax.statement_at(program, built) if built else None)
     return unwrapped[1] if unwrapped else syntax.assigned_name(statement) or "model"
 
 

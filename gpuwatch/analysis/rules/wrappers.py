@@ -135,7 +135,12 @@ def _bypassed(evidence: Evidence, bypasses: list[Bypass]) -> Finding:
 
     methods = list(dict.fromkeys(entry.method for entry in entries if entry.method not in ("", "forward")))
     changes = [edit for bypass in bypasses for entry in bypass.entries for edit in call_the_wrapper(program, entry)]
-    if methods:
+    if methods and main.in_library and main.method != "forward":
+        fix = (
+            f"`{main.method}()` is a library's, and DataParallel cannot split it. "
+            f"Start one process for each GPU, each with its own `{first.kind}` and its own share of the inputs."
+        )
+    elif methods:
         named = words.listing(f"`{method}()`" for method in methods)
         fix = (
             f"Call {named} from `{first.kind}.forward()`, return what you need from there, and call `{model}(...)`. "
