@@ -113,7 +113,9 @@ with torch.no_grad():
     for _ in range(5):
         model(torch.randint(32, (4, 8)).cuda())
 """
-    lab.run(BERT + source).only("devices-take-turns", "model(torch", ["`bert.embeddings` on GPU 0", "device_map"])
+    lab.run(BERT + source).only(
+        "devices-take-turns", "model(torch", ["`bert.embeddings` on GPU 0", "device_map", "share of the inputs"]
+    )
     assert lab.run(BERT + source, "--fixed", gpus=1).is_healthy()
 
 
@@ -185,6 +187,15 @@ def test_torch_compile_in_a_dry_run(lab):
         learn(optimizer, net(torch.rand(8, 8).cuda()))
     """
     lab.broken_and_fixed(source, "not-parallelized", "net(torch")
+
+
+def test_compiling_before_data_parallel(lab):
+    source = """
+    net = mlp().cuda()
+    net = torch.compile(nn.DataParallel(net)) if FIXED else nn.DataParallel(torch.compile(net))
+    net(torch.rand(8, 8).cuda())
+    """
+    assert lab.broken_and_fixed(source, "replica-uses-original", "torch.compile(", ["compile after"]).explains_crash
 
 
 def test_torch_compile_for_real_on_cpu_ranks(lab):

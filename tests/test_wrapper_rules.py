@@ -431,3 +431,19 @@ def test_a_decorated_method_goes_by_its_own_name(lab):
         learn(optimizer, encode(torch.rand(8, 8).cuda()))
     """
     lab.run(source).only("wrapper-bypassed", "learn(", ["Call `encode()`", "call `net(...)`"])
+
+
+def test_a_crash_deep_inside_a_model_is_still_explained(lab):
+    source = """
+    class Scale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.factors = torch.ones(8).cuda()
+        def forward(self, x):
+            return x * self.factors
+    net = nn.Sequential(mlp(), Scale())
+    for _ in range(20):
+        net = nn.Sequential(net)
+    nn.DataParallel(net.cuda())(torch.rand(8, 8).cuda())
+    """
+    assert lab.run(source).only("unregistered-tensor", "self.factors").explains_crash

@@ -44,7 +44,7 @@ def how_to_use_gpus(program: Program, gpus: int) -> str:
     launch = f"`torchrun --nproc-per-node {gpus}`"
     if framework == "trainer" or program.joined:
         return f"Start the script with {launch}."
-    return (
-        "Wrap the model in `DistributedDataParallel` and start the script with "
-        f"{launch}; or, in one line but slower, `model = nn.DataParallel(model)`."
-    )
+    quick = "or, in one line but slower, `model = nn.DataParallel(model)`"
+    if program.events_of("no-grad") and not program.events_of("step", "forward"):
+        return f"Start the script with {launch}, and give each process its own GPU and share of the inputs; {quick}."
+    return f"Wrap the model in `DistributedDataParallel` and start the script with {launch}; {quick}."

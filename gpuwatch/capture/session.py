@@ -17,7 +17,7 @@ from gpuwatch.recording.facts import NONE, Raised
 if TYPE_CHECKING:
     from gpuwatch.capture.probes import Probes
 
-_MAX_MESSAGE = 4000
+_KEPT_AT_START, _KEPT_AT_END = 1000, 3000
 
 current: Session | None = None
 
@@ -43,7 +43,7 @@ class Session:
         self.recorder.close()
 
     def note_error(self, error: BaseException) -> None:
-        message = redact(str(error)[-_MAX_MESSAGE:])
+        message = _abridged(str(error))
         self.recorder.add(
             Raised(
                 time=now(),
@@ -58,6 +58,15 @@ class Session:
         from gpuwatch.capture.probes import Probes
 
         self.probes = Probes(self.recorder, self._stacks, models_may_exist)
+
+
+def _abridged(message: str) -> str:
+    """An error from a replica or a worker says at its start where it came from, and at its end what it was."""
+    room = _KEPT_AT_START + _KEPT_AT_END
+    if len(message) <= room:
+        return redact(message)
+    # More is redacted than kept, or a cut could part a secret from its name.
+    return f"{redact(message[:room])[:_KEPT_AT_START]}\n...\n{redact(message[-room:])[-_KEPT_AT_END:]}"
 
 
 def _leave_in_child() -> None:

@@ -92,10 +92,11 @@ def _apply_function(original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> An
     """Notes on a custom function's node where its inputs and outputs were."""
     result = original.__get__(None, cls)(*args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
+    inside_operation = not mode.is_on()  # the derivative of a custom operator, whose outputs have no tags yet
     with real_tensors():
         for output in outputs:
             if isinstance(output, Tensor) and isinstance(output.grad_fn, cls._backward_cls):
-                output.grad_fn._virtual_gpus = _indices(args), _indices(outputs)
+                output.grad_fn._virtual_gpus = None if inside_operation else (_indices(args), _indices(outputs))
                 break
     return result
 
@@ -103,6 +104,9 @@ def _apply_function(original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> An
 def _run_function_backward(original: Callable[..., Any], node: Any, *gradients: Any) -> Any:
     if not hasattr(node, "_virtual_gpus"):
         return original(node, *gradients)
+    if node._virtual_gpus is None:
+        with mode.set_aside():
+            return original(node, *gradients)
     inputs, outputs = node._virtual_gpus
     result = original(node, *map(_adopt, gradients, outputs))
     returned = result if isinstance(result, tuple) else (result,)

@@ -190,3 +190,18 @@ def load_torchscript(saved):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_saved_torchscript_loads_onto_a_gpu():
     assert run_alone(load_torchscript, saved=torch.jit.trace(mlp(), torch.ones(8)).save_to_buffer()) == "cuda:1"
+
+
+@on_four_gpus
+def test_a_custom_operator_with_its_derivative_in_python():
+    @torch.library.custom_op("test::scale", mutates_args=())
+    def scale(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        return rows * factors
+
+    scale.register_autograd(
+        lambda context, gradient: (gradient * context.saved_tensors[0], None),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+    )
+    rows, factors = randn(3, device="cuda:1").requires_grad_(), randn(3, device="cuda:1")
+    scale(rows, factors).sum().backward()
+    assert (rows.grad.device.index, rows.grad.tolist()) == (1, factors.tolist())

@@ -41,6 +41,9 @@ def uncopied(evidence: Evidence, program: Program) -> Iterator[Finding]:
     # A script may catch the error and carry on; it was an error all the same.
     strays = sorted(program.log.all(Stray), key=lambda stray: not stray.crashed)
     originals = [stray for stray in strays if stray.kind == "original"]
+    if compiled := _compiled_inside(evidence, program, bool(originals)):
+        yield compiled
+        return
     if not (found := originals or strays):
         return
     stray, *others = found
@@ -59,6 +62,31 @@ def uncopied(evidence: Evidence, program: Program) -> Iterator[Finding]:
         modules=[program.path(stray.owner)],
         explains_crash=stray.crashed and crashed_with(evidence, "in replica"),
     )
+
+
+def _compiled_inside(evidence: Evidence, program: Program, met_original: bool) -> Finding | None:
+    """A compiled module passes every assignment on to its original, so copying it ties that into a loop."""
+    raised = program.raised if evidence.job.crashed is program else None
+    if not raised or not crashed_with(evidence, "in replica") or not (met_original or raised.kind == "RecursionError"):
+        return None
+    for wrapper in (each for each in data_parallels(program) if each.calls):
+        if any(program.kind(module) == "OptimizedModule" for module in program.subtree(wrapper.inner)):
+            return Finding(
+                id="replica-uses-original",
+                severity="critical",
+                devices=ids(boards_at(evidence, program, wrapper.device_ids[1:])),
+                title="DataParallel cannot copy a module from `torch.compile`: every replica runs the original.",
+                evidence=[
+                    f"The wrapper{at(program.locate(wrapper.stack), ' built at ')} holds a compiled module, "
+                    "whose `forward` and attributes stay bound to the module that was compiled."
+                ],
+                fix="Wrap first and compile after: `torch.compile(nn.DataParallel(model))`. "
+                "Or use `DistributedDataParallel`, which copies nothing.",
+                location=program.locate(wrapper.stack) or program.locate(raised.stack),
+                modules=[program.path(wrapper.inner)],
+                explains_crash=True,
+            )
+    return None
 
 
 def _wrapped_twice(program: Program) -> _Explanation | None:
