@@ -4,9 +4,11 @@ import textwrap
 
 import pytest
 
+from gpuwatch.analysis.compare import compare
 from support.machine import Card, Machine
 
 START = """
+import functools
 from support.machine import drain, kernel
 net = mlp().cuda(); optimizer = sgd(net)
 def step(seconds=0.02):
@@ -76,7 +78,7 @@ def test_workers_that_wait(timed):
 @pytest.mark.parametrize(("share", "says"), [(1.0, "all busy"), (0.3, "do not get the cores")])
 def test_workers_that_compute_with_a_whole_core_or_a_part(timed, share, says):
     source = f"""
-    import functools, psutil
+    import psutil
     cpu_times = lambda worker: ({share} * (time.time() - started), 0)  # whatever else runs on this machine
     psutil.Process.cpu_times = functools.wraps(psutil.Process.cpu_times)(cpu_times)
     started = time.time()
@@ -146,7 +148,7 @@ def test_a_long_call_that_holds_the_gil_is_blamed_and_not_the_next_line(timed):
 
 def test_a_host_that_loses_its_core_inside_torch_is_not_blamed_on_a_line(timed):
     source = """
-    import ctypes, functools
+    import ctypes
     class Stalls(nn.Module):
         forward = functools.partial(ctypes.PyDLL(None).usleep, 50_000)  # with the GIL held, as a thread with no core
     stalls = Stalls()
@@ -157,9 +159,27 @@ def test_a_host_that_loses_its_core_inside_torch_is_not_blamed_on_a_line(timed):
     timed(source).only("launch-bound")
 
 
+@pytest.mark.parametrize(
+    ("chore", "says"), [("torch.load('rows.pt')", "on the host"), ("torch.cuda.empty_cache()", "out of the loop")]
+)
+def test_torchs_housekeeping_is_not_launching(timed, chore, says):
+    source = f"""
+    torch._C._cuda_emptyCache = functools.partial(time.sleep, 0.05)
+    torch.save([torch.rand(4) for _ in range(500)], "rows.pt")
+    end = time.time() + 2.5
+    while time.time() < end:
+        step(0.01)
+        {chore}
+    """
+    timed(source).only("host-work", chore, [says])
+
+
+def test_a_slow_warm_up_is_no_pattern(timed):
+    assert timed("for number in range(200):\n    step()\n    time.sleep(0.15 * (number < 6))").is_healthy()
+
+
 def test_many_reads(timed):
     source = """
-    import functools
     class Scalar:
         item = functools.partial(time.sleep, 0.001)  # in C and without the GIL, as a real read is
     for _ in range(35):
@@ -289,12 +309,16 @@ for epoch in range(3):
 
 
 def test_a_fault_in_evaluation_alone(timed):
-    run = timed(EVALUATION)
+    run = timed(EVALUATION, machine=Machine(cores=8))
     run.only("input-starved", "for batch in", ["evaluation time"])
     gpu = run.diagnosis.devices[0]
     assert gpu.busy_share > 0.8
     assert gpu.ledger["evaluation"] > 0.25
-    assert timed(EVALUATION, "--fixed").is_healthy()
+    fixed = timed(EVALUATION, "--fixed")
+    assert fixed.is_healthy()
+    comparison = compare(run.diagnosis, fixed.diagnosis)
+    assert comparison.speedup == pytest.approx(comparison.predicted_speedup, rel=0.25)
+    assert comparison.speedup > 1.15
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,10 @@ _LIBRARY = [
         (r"nn/modules/module.py:.*_call_impl|torch/nn/parallel/|torch/_inductor/|/torchinductor_", A.FORWARD),
     )
 ]
+# Parts of torch that launch nothing for the model.
+_HOUSEKEEPING = re.compile(
+    r"torch/(serialization|hub|cuda/memory|accelerator/memory).py|torch/(profiler|onnx|utils/tensorboard)/|state_dict$"
+)
 _HOST_LIBRARIES = re.compile(
     r"/(numpy|scipy|sklearn|pandas|matplotlib|PIL|cv2|wandb|tensorboardX?|mlflow|tqdm|logging|json|requests)/"
 )
@@ -81,7 +85,7 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, Activity]:
         if tag in _WHATEVER_IT_CALLS or tag in (A.READING_VALUES, A.COPYING):
             return tag, tag
         inside, user_code_below = (tag, False) if tag else (inside, user_code_below or frame.user)
-    if not stack:
+    if not stack or any(not frame.user and _is_housekeeping(frame.file, frame.function) for frame in stack):
         return A.OTHER_PYTHON, A.OTHER_PYTHON
     if inside == A.OPTIMIZER and user_code_below and _FRAMEWORKS.search(" ".join(_path(f.file) for f in stack)):
         inside = None  # Lightning runs the user's whole step as the optimizer's closure
@@ -133,6 +137,11 @@ def _classify_leaf(leaf: Frame, inside: Activity | None) -> tuple[Activity, Acti
 def _tag(file: str, function: str) -> Activity | None:
     place = f"{_path(file)}:{function}"
     return next((activity for pattern, activity in _LIBRARY if pattern.search(place)), None)
+
+
+@lru_cache(maxsize=65536)
+def _is_housekeeping(file: str, function: str) -> bool:
+    return bool(_HOUSEKEEPING.search(f"{_path(file)}:{function}"))
 
 
 def _path(file: str) -> str:

@@ -18,7 +18,7 @@ def compare(before: Diagnosis, after: Diagnosis) -> Comparison:
     reasons = _not_comparable(before, after)
     speedup = interval = None
     if before.pace and after.pace and not reasons:
-        speedup, interval = _speedup(before.pace, after.pace)
+        speedup, interval = _speedup(before.pace, after.pace, any(finding.in_evaluation for finding in fixed))
     saved = sum(1 - 1 / finding.speedup for finding in fixed if finding.speedup)
     comparison = Comparison(
         before=before,
@@ -77,10 +77,11 @@ def _differing(names: list[set[str]]) -> str:
     return "" if names[0] == names[1] else ", then ".join(words.listing(sorted(each)) or "no GPU" for each in names)
 
 
-def _speedup(before: Pace, after: Pace) -> tuple[float, tuple[float, float] | None]:
+def _speedup(before: Pace, after: Pace, with_evaluation: bool) -> tuple[float, tuple[float, float] | None]:
     """In rows a second where both are known, since a fix may change the batch or the number of ranks."""
     rows = after.rows_per_step / before.rows_per_step if before.rows_per_step and after.rows_per_step else 1
-    speedup = rows * before.step_seconds / after.step_seconds
+    old, new = (p.step_seconds + (p.evaluation_seconds / p.steps if with_evaluation else 0) for p in (before, after))
+    speedup = rows * old / new
     if before.step_seconds_error is None or after.step_seconds_error is None:
         return speedup, None
     noise = math.hypot(before.step_seconds_error / before.step_seconds, after.step_seconds_error / after.step_seconds)

@@ -49,6 +49,7 @@ class Finding(Struct, kw_only=True):
     share: float | None = None  # of those GPUs' time that it costs
     speedup: float | None = None  # an estimate of what the fix gains: 2.4 means steps 2.4 times as fast
     speedup_is_ceiling: bool = False  # no fix is likely to remove all of the cost
+    in_evaluation: bool = False  # the cost lies there, so the gain is of the whole loop and not of its steps
     diff: str | None = None  # the fix as a unified diff of the user's files
     span: Span | None = None  # when it was seen
     modules: list[str] = []  # ModuleRow.path of the modules involved
@@ -167,6 +168,7 @@ class Pace(Struct, kw_only=True):
     seconds: float
     step_seconds: float
     step_seconds_error: float | None  # half of a 95% interval
+    evaluation_seconds: float = 0.0  # beside those steps
     forwards_per_step: float | None = None  # over 1 with gradient accumulation
     rows_per_step: float | None = None  # summed over the ranks
 

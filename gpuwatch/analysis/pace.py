@@ -53,6 +53,7 @@ def find_pace(samples: Samples, ranks: int) -> Pace | None:
         seconds=seconds,
         step_seconds=seconds / total,
         step_seconds_error=_STUDENT_T * float(blocks.std(ddof=1)) / _BLOCKS**0.5 if total >= _BLOCKS else None,
+        evaluation_seconds=phases.seconds(Phase.EVALUATION),
         forwards_per_step=round(per_step(forwards), 1) if forwards else None,
         rows_per_step=rows and rows * ranks,
     )

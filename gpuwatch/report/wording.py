@@ -69,7 +69,8 @@ def gain(finding: Finding, virtual: bool) -> str:
         sentences.append(f"Costs {percent(finding.share)} of {whose} time.")
     if finding.speedup is not None:
         how = "could run at most" if finding.speedup_is_ceiling else "should run about"
-        sentences.append(f"Estimate: once fixed, steps {how} {speedup(finding.speedup)} as fast.")
+        what = "training with its evaluation" if finding.in_evaluation else "steps"
+        sentences.append(f"Estimate: once fixed, {what} {how} {speedup(finding.speedup)} as fast.")
     return " ".join(sentences)
 
 

@@ -32,6 +32,9 @@ def host_work(evidence: Evidence) -> Iterator[Finding]:
         )
     if program.steps_on_cpu and stall.share_in(samples.activity == Activity.OPTIMIZER) > 0.5:
         what, fix = "stepping an optimizer on the CPU", "Keep the optimizer's parameters on the GPU if they fit."
+    elif "empty_cache(" in line:
+        what = "in `empty_cache()`"
+        fix = "Take it out of the loop: it gives torch no more memory, and the next step must allocate it all again."
     else:
         what = f"running {words.code(line, 60)} on the host" if line else "running Python on the host"
         fix = (
@@ -68,7 +71,7 @@ def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
     program, samples = stall.program, stall.samples
     saves = len(samples.occasions(stall.weights))
     factor = math.ceil((speedup_without(stall.scope.share) - 1) / _FAIR_SAVING_SHARE)
-    every = f"every {words.count(factor * stall.steps / saves, 'step')}"
+    every = f"every {words.count(_two_digits(factor * stall.steps / saves), 'step')}"
     interval = every if stall.steps else f"{factor} times less often"
     setting = _SAVE_SETTINGS.get(framework_of(program), "")
     less_often = f"Save about {interval}{setting}, which would cost {words.percent(_FAIR_SAVING_SHARE)}."
@@ -86,6 +89,10 @@ def checkpoint_stall(evidence: Evidence) -> Iterator[Finding]:
         [f"{words.count(saves, 'save was', 'saves were')} seen, of about {each} each.", *stall.other_lines()],
         f"{less_often} Or write in the background with `torch.distributed.checkpoint.async_save`.",
     )
+
+
+def _two_digits(number: float) -> float:
+    return float(f"{number:.2g}")
 
 
 def recompiling(evidence: Evidence) -> Iterator[Finding]:

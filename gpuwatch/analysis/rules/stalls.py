@@ -26,6 +26,7 @@ _IN_PART_OF_RUN, _OF_WHOLE_RUN = 0.25, 0.05
 _SHORTEST_PART, _FEWEST_PROBES = 2.0, 30
 _ONE_OCCASION, _WORTH_LISTING = 0.7, 0.15
 _WORTH_ESTIMATING = 1.05
+_WARM_UP_SHARE, _WARM_UP_SECONDS = 0.25, 10.0
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Scope:
     share: float  # of that part
     phrase: str
     gain_share: float  # of the time that a fix would shorten
+    in_evaluation: bool = False
 
 
 @dataclass
@@ -120,6 +122,7 @@ class Stall:
             location=location,
             share=self.scope.gain_share,
             speedup=round(speedup, 2) if speedup >= _WORTH_ESTIMATING else None,
+            in_evaluation=self.scope.in_evaluation,
             span=(float(times[0]), float(times[-1])),
             **details,
         )
@@ -180,9 +183,16 @@ def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | No
     )
     if sets_in:
         return Scope(late, share(late), f"the time from {words.duration(samples.time[onset])} on", share(late))
-    if is_notable(steady, NOTABLE, occasions):
+    if is_notable(steady, NOTABLE, occasions) and not _dies_down(samples, lost):
         return Scope(steady, share(steady), "the time", share(steady))
     overall = share(evaluation) * float(seconds[evaluation].sum() / seconds[steady | evaluation].sum())
     if overall >= _OF_WHOLE_RUN and is_notable(evaluation, _IN_PART_OF_RUN, occasions):
-        return Scope(evaluation, share(evaluation), f"the {model.EVALUATION} time", overall)
+        return Scope(evaluation, share(evaluation), f"the {model.EVALUATION} time", overall, in_evaluation=True)
     return None
+
+
+def _dies_down(samples: Samples, lost: np.ndarray) -> bool:
+    """Autotuning and caches can take a few steps more than start-up has, which is much of a short run."""
+    elapsed, lost = np.cumsum(samples.seconds[samples.steady], dtype=np.float64), lost[samples.steady]
+    warming_up = elapsed <= min(_WARM_UP_SHARE * elapsed[-1], _WARM_UP_SECONDS)
+    return bool(lost[~warming_up].sum() < lost.sum() / 5)
