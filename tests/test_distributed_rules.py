@@ -245,6 +245,27 @@ def test_a_wait_in_nccl_has_its_own_ledger_entry(lab):
     assert sum(waiting.ledger.values()) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("timed", [True, False], ids=["queue", "dry-run"])
+def test_one_rank_evaluates_while_the_other_waits(lab, timed):
+    source = """
+    from support.machine import kernel
+    kernel(3600 * RANK, RANK)  # as under NCCL, rank 1's own queue is never empty
+    for epoch in range(5):
+        for _ in range(16):
+            learn(optimizer, net(torch.rand(8, 8).cuda()))
+            kernel(0.02)
+        with torch.no_grad():
+            for _ in range(16 if RANK == 0 or FIXED else 0):
+                net.module(torch.rand(8, 8).cuda())
+                kernel(0.025)
+        dist.barrier()
+    """
+    options = {"ranks": 2, "machine": Machine() if timed else None}
+    says = ["for rank 0", "share of the evaluation"]
+    finding = lab.broken_and_fixed(script(ON_OWN_GPU, source), "straggler", says=says, **options)
+    assert not timed or finding.share == pytest.approx(0.5, abs=0.15)
+
+
 def test_ranks_that_arrive_together_and_sit_in_a_collective(lab):
     source = """
     import functools

@@ -174,6 +174,20 @@ def test_torchs_housekeeping_is_not_launching(timed, chore, says):
     timed(source).only("host-work", chore, [says])
 
 
+@pytest.mark.parametrize(
+    "work", ["torch.cdist(rows, rows)", "distance(rows[None], rows[:40, None])"], ids=["line", "module"]
+)
+def test_tensor_operations_on_the_cpu_are_not_launching(timed, work):
+    source = f"""
+    rows, distance = torch.rand(900, 900), nn.PairwiseDistance()
+    end = time.time() + 2.5
+    while time.time() < end:
+        step(0.005)
+        score = {work}
+    """
+    timed(source).only("host-work", "score =")
+
+
 def test_a_slow_warm_up_is_no_pattern(timed):
     assert timed("for number in range(200):\n    step()\n    time.sleep(0.15 * (number < 6))").is_healthy()
 

@@ -92,7 +92,7 @@ def _group(
     idle: dict[str, np.ndarray] = {}
     if account:
         samples = account.samples
-        in_loop = samples.steady | (samples.phase == Phase.EVALUATION)
+        in_loop = samples.steady | samples.evaluating
         for cause in account.causes:
             name = gpus.placement_cause(typical, findings) if cause == OTHER_GPU else cause
             idle[name] = idle.get(name, 0) + account.seconds_in(cause) * in_loop

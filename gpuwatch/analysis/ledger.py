@@ -8,12 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from gpuwatch.analysis import model
-from gpuwatch.analysis.activities import LAUNCHING, Activity
+from gpuwatch.analysis.activities import LAUNCHING, Activity, runs_the_model
 from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.cores import Cores
 from gpuwatch.analysis.idleness import bit
 from gpuwatch.analysis.phases import PHASE_NAMES, Phase, Phases
 from gpuwatch.analysis.samples import Samples
+from gpuwatch.recording.facts import CPU
 from gpuwatch.recording.format import ANOMALY_DETECTION
 
 OTHER_GPU = "other-gpu"  # idle while another GPU of the same process works: a matter of placement, not of the host
@@ -37,6 +38,7 @@ CAUSES = (
     "debug-mode",
     *dict.fromkeys(CAUSE_OF.values()),
 )
+_LONGER_THAN_LAUNCHING = 0.002  # seconds for each pass through the model
 _CODE = {cause: number for number, cause in enumerate(CAUSES)}
 
 
@@ -86,6 +88,7 @@ def open_account(board: Board, samples: Samples, idle: np.ndarray, waiting: np.n
     loading, launching = activity == Activity.DATA_LOADING, np.isin(activity, LAUNCHING)
     if program.steps_on_cpu:
         relabel(activity == Activity.OPTIMIZER, "host-work")
+    relabel((activity == Activity.FORWARD) & _is_not_the_model(samples, idle), "host-work")
     if cores.limited:
         relabel(loading | ((activity == Activity.OTHER_PYTHON) & (cores.threads > cores.available)), "cpu-limited")
     relabel(loading & samples.awaiting_new_workers, "worker-respawn")
@@ -102,6 +105,26 @@ def open_account(board: Board, samples: Samples, idle: np.ndarray, waiting: np.n
 
 def launches_block(samples: Samples) -> bool:
     return samples.program.process.environment.get("CUDA_LAUNCH_BLOCKING", "0") not in ("", "0")
+
+
+def _is_not_the_model(samples: Samples, idle: np.ndarray) -> np.ndarray:
+    """Tensor operations can be host work too: a metric or an augmentation on the CPU, say.
+
+    A stack does not show their device. But a module's is known, and a line outside the model that only launches a few
+    kernels takes microseconds.
+    """
+    program, steps = samples.program, samples.phases.steps
+    if steps is None or not program.calls:  # a model that is written without modules has only such lines
+        return np.zeros(len(idle), bool)
+    on_gpu = {call.site.module for call in program.calls if call.site.device >= 0}
+    on_cpu = {call.site.module for call in program.calls if call.site.device == CPU} - on_gpu
+    in_loop = idle * (samples.steady | samples.evaluating)
+    outside = [stack for stack in samples.by_stack(in_loop) if not runs_the_model(program.stack(stack))]
+    lines = samples.hot_lines(in_loop * np.isin(samples.stack, outside))
+    passes = max(events.total for events in (steps, *program.events_of("forward", "no-grad")))
+    slow = {frame.place for frame, seconds in lines if seconds / passes >= _LONGER_THAN_LAUNCHING}
+    stacks = [stack for stack in outside if (frame := program.user_frame(stack)) and frame.place in slow]
+    return np.isin(samples.stack, stacks) | np.isin(samples.table["module"], list(on_cpu))
 
 
 def _another_gpu_works(samples: Samples, board: Board) -> np.ndarray:

@@ -50,6 +50,9 @@ class Phases:
         """The seconds spent in a phase up to each time."""
         return np.interp(until, self.edges, np.cumsum([0, *np.diff(self.edges) * (self.kinds == phase)]))
 
+    def between(self, phase: Phase, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        return self.elapsed(phase, ends) - self.elapsed(phase, starts)
+
     def seconds(self, phase: Phase) -> float:
         return float(np.diff(self.edges)[self.kinds == phase].sum())
 

@@ -33,7 +33,7 @@ class Samples:
         self.edges = np.maximum.accumulate(np.concatenate([self.time[:1], self.time]))
         self.seconds = np.diff(self.edges).astype(np.float32)
         self.phase = phases.at(self.time - self.seconds / 2)
-        self.steady = self.phase == Phase.STEADY
+        self.steady, self.evaluating = self.phase == Phase.STEADY, self.phase == Phase.EVALUATION
 
         kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE
         follows_a_line = np.zeros(len(kinds), bool)
@@ -129,7 +129,7 @@ class Samples:
     def occasions(self, weights: np.ndarray) -> np.ndarray:
         """The weights summed for each separate occasion: what happens once is set-up, not a pattern."""
         rows, steps = np.flatnonzero(weights > 0), self.phases.steps
-        if steps is None or (self.phase[rows] == Phase.EVALUATION).any():
+        if steps is None or self.evaluating[rows].any():
             begins = np.diff(rows, prepend=-2) > 1
         else:
             begins = np.diff(steps.count_at(self.time[rows]).astype(int), prepend=-1) > 0

@@ -38,7 +38,7 @@ def host_work(evidence: Evidence) -> Iterator[Finding]:
     else:
         what = f"running {words.code(line, 60)} on the host" if line else "running Python on the host"
         fix = (
-            "Run it less often, do it on the GPU with tensor operations, or hand it to another process. "
+            "Run it less often, do it on the GPU over whole tensors, or hand it to another process. "
             "If it fetches the next batch, let a DataLoader's workers do that ahead of the loop."
         )
     yield stall.finding(what, [*facts, *_caller_and_callee(stall)], fix, location)

@@ -15,7 +15,6 @@ from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.ledger import Account
 from gpuwatch.analysis.model import Finding, Location
 from gpuwatch.analysis.pace import speedup_without
-from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.rules.common import ids, quote_line
 from gpuwatch.analysis.samples import Samples
@@ -156,7 +155,7 @@ def find_stall(evidence: Evidence, cause: str, occasions: int = 2) -> Stall | No
 
 def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | None:
     """All of steady training; else its later part, for a fault that sets in; else evaluation."""
-    seconds, steady, evaluation = samples.seconds, samples.steady, samples.phase == Phase.EVALUATION
+    seconds, steady, evaluation = samples.seconds, samples.steady, samples.evaluating
 
     def share(rows: np.ndarray) -> float:
         return float(lost[rows].sum(dtype=np.float64) / max(seconds[rows].sum(dtype=np.float64), 1e-9))

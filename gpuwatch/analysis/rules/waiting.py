@@ -21,6 +21,7 @@ from gpuwatch.recording.facts import Frame, Traffic
 _NOTABLE_WAIT, _NOTABLE_TRAFFIC = 0.15, 0.2
 _FEWEST_DELAYS, _LEAST_SECONDS_LOST = 3, 0.3
 _EVEN_OUT = "Give every rank the same amount of work: equal batch sizes and similar sequence lengths."
+_SHARE_EVALUATION = "Give every rank an equal share of the evaluation and gather the results, or evaluate less often."
 _DO_LESS_ALONE = "Every rank waits for what one does alone. Do it less often, or in another thread or process."
 _FIXES = {
     Activity.DATA_LOADING: "Speed up that rank's data loading, or share the slow samples out evenly.",
@@ -66,7 +67,8 @@ def straggler(evidence: Evidence) -> Iterator[Finding]:
     samples = evidence.samples[late]
     weights = _what_only_it_did(evidence, late, next(program for program in waiting if program is not late))
     # A rank that is late only in its model's own work may just have had a slower turn on a shared CPU.
-    in_model = float(weights[~np.isin(samples.activity, LAUNCHING)].sum()) < totals[late] / 3
+    evaluates = weights[samples.evaluating].sum() > weights.sum() / 2
+    in_model = not evaluates and float(weights[~np.isin(samples.activity, LAUNCHING)].sum()) < totals[late] / 3
     always_the_same = totals[late] >= 0.8 * sum(totals.values())
     if scope.share < _NOTABLE_WAIT or (in_model and not (always_the_same and scope.share >= 2 * _NOTABLE_WAIT)):
         return
@@ -81,7 +83,7 @@ def straggler(evidence: Evidence) -> Iterator[Finding]:
         title=f"{words.sentence(ranks_named(waiting))} waited {words.percent(scope.share)} of {scope.phrase} "
         f"for {whom}, held up{at(location) or ' in ' + activity.label}.",
         evidence=list(_how_late(evidence, late, lines)),
-        fix=_EVEN_OUT if in_model else _FIXES.get(activity, _DO_LESS_ALONE),
+        fix=_SHARE_EVALUATION if evaluates else _EVEN_OUT if in_model else _FIXES.get(activity, _DO_LESS_ALONE),
         location=location,
         share=scope.gain_share,
         speedup=None if evidence.job.virtual else round(speedup_without(scope.gain_share), 2),
@@ -98,7 +100,7 @@ def _how_late(evidence: Evidence, late: Program, lines: list[tuple[Frame, float]
             more = words.duration(seconds)
             yield f"Before those, it spent {more} more than the others at {quote_line(late, frame)}."
     if evidence.accounts:
-        yield "A GPU that waits in NCCL reads 100% busy in nvidia-smi, so the rank that looks idle is the cause."
+        yield "A GPU that waits in NCCL reads 100% busy in nvidia-smi, so its rank may look the busiest."
 
 
 def communication_bound(evidence: Evidence) -> Iterator[Finding]:
