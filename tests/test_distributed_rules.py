@@ -266,6 +266,18 @@ def test_one_rank_evaluates_while_the_other_waits(lab, timed):
     assert not timed or finding.share == pytest.approx(0.5, abs=0.15)
 
 
+def test_ranks_that_are_late_in_turn_do_not_arrive_together(lab):
+    source = """
+    from support.machine import kernel
+    for step in range(40):
+        time.sleep(0.08 * (step % 2 == RANK))
+        kernel(0.01, RANK)
+        learn(optimizer, net(torch.rand(8, 8).cuda()))
+    """
+    run = lab.run(script(ON_OWN_GPU, source), ranks=2, machine=Machine())
+    run.only("straggler", "step % 2", ["whichever rank came last"])
+
+
 def test_ranks_that_arrive_together_and_sit_in_a_collective(lab):
     source = """
     import functools

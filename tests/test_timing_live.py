@@ -192,15 +192,45 @@ def test_a_slow_warm_up_is_no_pattern(timed):
     assert timed("for number in range(200):\n    step()\n    time.sleep(0.15 * (number < 6))").is_healthy()
 
 
-def test_many_reads(timed):
+READS = """
+import io
+class Scalar:
+    item = cpu = functools.partial(time.sleep, 0.001)  # in C and without the GIL, as a real read is
+class Large:
+    cpu = functools.partial(time.sleep, 0.05)
+def keep():
+    state = Large.cpu()
+    torch.save([torch.ones(1) for _ in range(100)], io.BytesIO())
+for _ in range(35):
+    step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("total = [Scalar.item() for _ in range(50)]", "host-sync"),
+        ("for _ in range(50): Scalar.cpu()", "host-sync"),
+        ("outputs = Large.cpu()", "slow-copy"),
+    ],
+)
+def test_many_reads_or_one_long_copy(timed, line, fault):
+    timed(f"{READS}    {line}").only(fault, line)
+
+
+def test_the_copies_for_a_save_are_part_of_it(timed):
+    timed(f"{READS}    keep()").only("checkpoint-stall", "Large.cpu()")
+
+
+def test_a_slow_sampler_is_not_blamed_on_the_workers(timed):
     source = """
-    class Scalar:
-        item = functools.partial(time.sleep, 0.001)  # in C and without the GIL, as a real read is
-    for _ in range(35):
+    class Picky(torch.utils.data.Sampler):
+        def __iter__(self):
+            return (time.sleep(0.05) or index for index in range(40))
+    for batch in DataLoader(Slow(40, 0), sampler=Picky(), num_workers=1):
         step()
-        total = [Scalar.item() for _ in range(50)]
     """
-    timed(source).only("host-sync", "Scalar.item()")
+    assert timed(source, machine=Machine(cores=8)).only("input-starved", "for batch in", ["`Picky`"]).diff is None
 
 
 def test_saves_in_the_loop(timed):
@@ -265,6 +295,11 @@ def test_tiny_kernels_name_their_modules(timed):
     run = timed(TINY)
     assert run.only("launch-bound", "net(torch", ["`Linear`", "(8, 8)"]).speedup_is_ceiling
     assert any("(Linear)" in module.label for module in run.diagnosis.groups[0].idle_modules)
+
+
+def test_tiny_kernels_under_data_parallel(timed):
+    run = timed(TINY.replace("; optimizer", "; net = nn.DataParallel(net); optimizer"), gpus=2)
+    assert "compile" not in run.only("launch-bound", says=["DistributedDataParallel"]).fix
 
 
 def test_anomaly_detection(timed):

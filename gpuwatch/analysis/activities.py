@@ -106,6 +106,10 @@ def calling_frame(stack: Sequence[Frame]) -> Frame | None:
     return found
 
 
+def copies_to_host(frame: Frame) -> bool:
+    return bool(re.search(r"\.cpu\(|[\"']cpu[\"']", frame.code))
+
+
 def runs_the_model(stack: Sequence[Frame]) -> bool:
     return any(not frame.user and _tag(frame.file, frame.function) in LAUNCHING for frame in stack)
 
@@ -119,7 +123,7 @@ def _classify_leaf(leaf: Frame, inside: Activity | None) -> tuple[Activity, Acti
 
     if not leaf.user and _HOST_LIBRARIES.search(path):
         return A.OTHER_PYTHON, A.OTHER_PYTHON
-    if calls(_READS) or (calls(_COPIES) and re.search(r"<(listcomp|genexpr)>", leaf.function) and ".cpu" in leaf.code):
+    if calls(_READS):
         return A.READING_VALUES, A.READING_VALUES
     if calls(_COPIES) or (any(name.endswith("tensor") for name in called) and "device" in leaf.code):
         return A.COPYING, A.COPYING

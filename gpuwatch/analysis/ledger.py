@@ -89,6 +89,7 @@ def open_account(board: Board, samples: Samples, idle: np.ndarray, waiting: np.n
     if program.steps_on_cpu:
         relabel(activity == Activity.OPTIMIZER, "host-work")
     relabel((activity == Activity.FORWARD) & _is_not_the_model(samples, idle), "host-work")
+    relabel(_prepares_a_save(samples), "checkpoint-stall")
     if cores.limited:
         relabel(loading | ((activity == Activity.OTHER_PYTHON) & (cores.threads > cores.available)), "cpu-limited")
     relabel(loading & samples.awaiting_new_workers, "worker-respawn")
@@ -125,6 +126,19 @@ def _is_not_the_model(samples: Samples, idle: np.ndarray) -> np.ndarray:
     slow = {frame.place for frame, seconds in lines if seconds / passes >= _LONGER_THAN_LAUNCHING}
     stacks = [stack for stack in outside if (frame := program.user_frame(stack)) and frame.place in slow]
     return np.isin(samples.stack, stacks) | np.isin(samples.table["module"], list(on_cpu))
+
+
+def _prepares_a_save(samples: Samples) -> np.ndarray:
+    """Copies to the host, in a call of the user's that also saves and that is not the loop itself."""
+    program = samples.program
+
+    def functions(stack: int) -> list[tuple[str, str]]:
+        return [(frame.file, frame.function) for frame in program.user_frames(stack)]
+
+    saving = {each for stack in samples.by_stack(samples.activity == Activity.SAVING) for each in functions(stack)}
+    saving -= {each for events in program.events for each in functions(events.series.stack)}
+    copies = np.isin(samples.activity, (Activity.COPYING, Activity.READING_VALUES))
+    return copies & np.isin(samples.stack, [s for s in samples.by_stack(copies) if saving.intersection(functions(s))])
 
 
 def _another_gpu_works(samples: Samples, board: Board) -> np.ndarray:

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpuwatch.analysis.activities import LAUNCHING, Activity, calling_frame, classify
-from gpuwatch.analysis.fetching import Fetches
+from gpuwatch.analysis.activities import LAUNCHING, Activity, calling_frame, classify, copies_to_host
+from gpuwatch.analysis.loops import Loops
 from gpuwatch.analysis.phases import FEWEST_STEPS, Phase, Phases
 from gpuwatch.analysis.program import Program
 from gpuwatch.recording.facts import Frame, Loader
@@ -36,14 +36,15 @@ class Samples:
         self.steady, self.evaluating = self.phase == Phase.STEADY, self.phase == Phase.EVALUATION
 
         kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE
-        follows_a_line = np.zeros(len(kinds), bool)
-        fetches = Fetches(program)
+        follows_a_line, loops = np.zeros(len(kinds), bool), Loops(program)
         self._fetching_lines: dict[int, Frame] = {}
         for stack in np.flatnonzero(np.bincount(self.stack[self.stack >= 0])).tolist():
             frames = program.stack(stack)
             kinds[stack] = on_time, _ = classify(frames)
             follows_a_line[stack] = _may_follow_a_long_call(frames, on_time)
-            if on_time in (Activity.OTHER_PYTHON, Activity.FORWARD) and (line := fetches.line_in(frames)):
+            if on_time == Activity.COPYING and copies_to_host(frames[-1]) and loops.repeats_in_a_step(frames[-1]):
+                kinds[stack] = Activity.READING_VALUES
+            elif on_time in (Activity.OTHER_PYTHON, Activity.FORWARD) and (line := loops.fetching_line(frames)):
                 kinds[stack], self._fetching_lines[stack] = Activity.DATA_LOADING, line
                 follows_a_line[stack] &= frames[-1].entering and frames[-2] == line
         self.activity = kinds[self.stack, (self.late > GIL_HELD).astype(np.int8)]

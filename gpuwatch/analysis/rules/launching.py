@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from gpuwatch.analysis import edits, syntax, words
-from gpuwatch.analysis.activities import LAUNCHING, Activity
+from gpuwatch.analysis.activities import LAUNCHING, Activity, copies_to_host
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.frameworks import framework_of
 from gpuwatch.analysis.ledger import launches_block
 from gpuwatch.analysis.model import BUSY, Finding
-from gpuwatch.analysis.rules.common import heaviest
+from gpuwatch.analysis.rules.common import data_parallels, heaviest
 from gpuwatch.analysis.rules.loader_settings import change_loader
-from gpuwatch.analysis.rules.stalls import find_stall
+from gpuwatch.analysis.rules.stalls import Stall, find_stall
 from gpuwatch.recording.facts import Loader
 
 _WORTH_FUSING = 0.15
@@ -37,7 +36,7 @@ def slow_copy(evidence: Evidence) -> Iterator[Finding]:
     if (stall := find_stall(evidence, "slow-copy")) is None:
         return
     program, frame = stall.program, stall.frame
-    if frame and re.search(r"\.cpu\(|[\"']cpu[\"']", frame.code):
+    if frame and copies_to_host(frame):
         fix = "Copy less, or less often; or copy into a tensor made with `pin_memory=True`, with `non_blocking=True`."
         yield stall.finding("copying from the GPU to the host", stall.other_lines(), fix)
         return
@@ -72,17 +71,7 @@ def launch_bound(evidence: Evidence) -> Iterator[Finding]:
         facts.append(f"In forward, the host was mostly in {kinds} modules, first {names}.")
     if call and call.site.shape:
         facts.append(f"The model's input has shape {words.shape(call.site.shape)}.")
-    if program.compiles:
-        fewer = 'by compiling with `mode="reduce-overhead"` and removing graph breaks'
-    elif framework_of(program) == "trainer":
-        fewer = "with `torch_compile=True`"
-    else:
-        fewer = 'with `torch.compile(model, mode="reduce-overhead")`'
-    room = max(int(1 / max(stall.account.shares[BUSY], 0.05)), 2)
-    fix = (
-        f"Raise the batch size: up to about {room} times as large should take little longer a step. "
-        f"Or launch fewer kernels {fewer}."
-    )
+    fix = _how_to_launch_less(stall)
     if shares[Activity.OPTIMIZER] > _WORTH_FUSING:
         fix += " A `fused=True` optimizer helps too."
     yield stall.finding(
@@ -94,6 +83,20 @@ def launch_bound(evidence: Evidence) -> Iterator[Finding]:
         modules=[program.path(module) for module in modules[:5]],
         speedup_is_ceiling=True,
     )
+
+
+def _how_to_launch_less(stall: Stall) -> str:
+    program, room = stall.program, max(int(1 / max(stall.account.shares[BUSY], 0.05)), 2)
+    larger = f"Raise the batch size: up to about {room} times as large should take little longer a step."
+    if any(wrapper.calls and wrapper.device_ids[1:] for wrapper in data_parallels(program)):
+        return (
+            f"{larger} Or use `DistributedDataParallel`: "
+            "DataParallel copies the model at every call, and its replicas share one GIL to launch with."
+        )
+    if program.compiles:
+        return f'{larger} Or launch fewer kernels by compiling with `mode="reduce-overhead"` and removing graph breaks.'
+    how = "torch_compile=True" if framework_of(program) == "trainer" else 'torch.compile(model, mode="reduce-overhead")'
+    return f"{larger} Or launch fewer kernels with `{how}`."
 
 
 def debug_mode(evidence: Evidence) -> Iterator[Finding]:

@@ -49,16 +49,24 @@ def _cores_phrase(cores: Cores) -> str:
     return f"{allowed}, shared by {cores.ranks} ranks" if cores.ranks > 1 else allowed
 
 
-def _dataset_line(stall: Stall) -> list[str]:
-    program = stall.program
-    fetching = stall.samples.seconds * (stall.samples.activity == Activity.DATA_LOADING) * stall.scope.rows
+def _lines_inside(stall: Stall, weights: np.ndarray) -> list[tuple[Frame, float]]:
+    """The user's lines that the training thread ran for the loader."""
 
     def inside(stack: int) -> Frame | None:
-        frame = program.user_frame(stack)
+        frame = stall.program.user_frame(stack)
         return None if frame == stall.samples.calling_frame(stack) else frame
 
-    lines = stall.samples.hot_lines(fetching, inside)[:1]
-    return [f"The dataset's hottest line is {quote_line(program, frame)}." for frame, _ in lines]
+    return stall.samples.hot_lines(weights, inside)
+
+
+def _dataset_line(stall: Stall) -> list[str]:
+    lines = _lines_inside(stall, _fetching(stall))[:1]
+    return [f"The dataset's hottest line is {quote_line(stall.program, frame)}." for frame, _ in lines]
+
+
+def _fetching(stall: Stall) -> np.ndarray:
+    """Seconds for each probe, whether or not the GPU still had work."""
+    return stall.samples.seconds * (stall.samples.activity == Activity.DATA_LOADING) * stall.scope.rows
 
 
 class _Advice(NamedTuple):
@@ -89,8 +97,7 @@ def input_starved(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _without_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
-    program, samples = stall.program, stall.samples
-    share = float(samples.seconds[(samples.activity == Activity.DATA_LOADING) & stall.scope.rows].sum()) / stall.seconds
+    program, share = stall.program, float(_fetching(stall).sum()) / stall.seconds
     workers = min(max(math.ceil(1.5 * share * stall.speedup), 2), cores.for_workers)
     fact = (
         f"With `{setting(program, 'num_workers')}=0`, the training thread loads each batch of `{loader.dataset}` "
@@ -101,6 +108,10 @@ def _without_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
 
 
 def _with_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
+    lines = _lines_inside(stall, stall.weights)
+    if sum(seconds for _, seconds in lines) > stall.weights.sum() / 2:
+        fact = f"The sampler runs in the training thread, at {quote_line(stall.program, lines[0][0])}."
+        return _Advice(f"the `{loader.sampler}`", [fact], "Draw an epoch's indices at once. Workers cannot help.", [])
     load, facts = cores.worker_load, []
     if load is not None:
         facts.append(f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(load)} of a core.")
@@ -120,11 +131,13 @@ def _with_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
                 f"They were in a disk wait at {words.percent(cores.worker_on_disk)} of the polls, and read "
                 f"{words.size(cores.worker_reads)} a second."
             )
-    workers = min(math.ceil(loader.workers * stall.speedup * 1.2), most)
-    fix, changes = _more_workers(stall.program, loader, workers) if workers > loader.workers else ("", [])
-    return _Advice(
-        f"a DataLoader whose workers {state}", facts, f"{fix} {besides}".strip(), changes, workers / loader.workers
-    )
+    epochs, batches = (_count(stall.program, loader, kind) for kind in ("epoch", "batch"))
+    workers = min(math.ceil(loader.workers * stall.speedup * 1.2), most, math.ceil(batches / max(epochs, 1)))
+    waiting_for = f"a DataLoader whose workers {state}"
+    if workers <= loader.workers:
+        return _Advice(waiting_for, facts, besides, [], ceiling=1)
+    fix, changes = _more_workers(stall.program, loader, workers)
+    return _Advice(waiting_for, facts, f"{fix} {besides}", changes, workers / loader.workers)
 
 
 def _more_workers(program: Program, loader: Loader, workers: int) -> tuple[str, list[edits.Edit]]:

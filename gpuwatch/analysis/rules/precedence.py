@@ -28,8 +28,8 @@ GIVES_WAY_TO = {
     "input-starved": ("cpu-limited",),
     "underfilled": ("straggler", "communication-bound", "launch-bound", "hang", "other-process"),
 }
-# The same wait on most ranks is theirs in common; on a few, it is what makes them stragglers.
-_MOST_RANKS = 0.5
+# A stall that most ranks have at once is theirs in common. On a few, or on each in turn, it makes them stragglers.
+_MOST_RANKS, _AT_ONCE = 0.5, 0.75
 
 
 def root_causes(findings: list[Finding]) -> list[Finding]:
@@ -44,7 +44,8 @@ def _without_echoes(findings: list[Finding]) -> list[Finding]:
     echoes = [f for f in findings if late and f is not late and f.share and str(f.location) == str(late.location)]
     if late is None or not echoes:
         return findings
-    if len(echoes[0].devices) > _MOST_RANKS * len(late.devices):
+    on_most_ranks = len(echoes[0].devices) > _MOST_RANKS * len(late.devices)
+    if on_most_ranks and (late.share or 0) < _AT_ONCE * (echoes[0].share or 0):
         echoes[0].evidence.append(late.title)
         return [finding for finding in findings if finding is not late]
     late.evidence.append(echoes[0].title)

@@ -115,16 +115,14 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
         facts = ["Time spent waiting for a late rank is not counted in this."]
         yield stall.finding("blocked in collectives", facts, f"Call this collective less often. {fix}")
         return
-    # The rank that arrives last waits for nobody, so its figure is the traffic's alone.
-    exposed = {
-        p: float(np.median([t.seconds - t.overlapped for t in p.log.all(Traffic)])) for p in ranks if p.log.all(Traffic)
-    }
-    if len(exposed) < len(ranks):
+    # In each pass the rank that arrives last waits for nobody, so its figure is the traffic's alone.
+    passes = list(zip(*(rank.log.all(Traffic) for rank in ranks), strict=False))
+    if not passes:
         return
-    program = min(exposed, key=exposed.__getitem__)
+    program, exposed = ranks[0], float(np.median([min(t.seconds - t.overlapped for t in each) for each in passes]))
     reductions = [events for events in program.events_of("meeting") if events.series.label.startswith("gradients")]
     period = reductions and step_seconds(reductions[0], evidence.samples[program].phases)
-    if not period or not _NOTABLE_TRAFFIC <= (share := exposed[program] / period) < 1:
+    if not period or not _NOTABLE_TRAFFIC <= (share := exposed / period) < 1:
         return
     yield Finding(
         id="communication-bound",
@@ -133,8 +131,8 @@ def communication_bound(evidence: Evidence) -> Iterator[Finding]:
         title="The ranks arrive together, and the all-reduce of gradients still holds them up for "
         f"{words.percent(share)} of each step.",
         evidence=[
-            f"By DDP's own timers, {words.duration(exposed[program])} of each {words.duration(period)} step is traffic "
-            f"that no compute hides, for {words.size(program.log.all(Traffic)[-1].gradient_bytes)} of gradients.",
+            f"By DDP's own timers, {words.duration(exposed)} of each {words.duration(period)} step is traffic "
+            f"that no compute hides, for {words.size(passes[-1][0].gradient_bytes)} of gradients.",
             "NVML counts that time as busy, and so does the ledger.",
         ],
         fix=fix,
