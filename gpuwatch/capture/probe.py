@@ -31,7 +31,7 @@ _FASTEST, _SLOWEST, _SLOWS_OVER = 0.01, 0.1, 20.0
 _STREAMS_PERIOD = 0.05
 _CONTEXT_SECONDS = 0.3  # about what making a context takes
 _MOST_SPEED_UPS = 20
-_KEPT_WAITING = 0.003
+_KEPT_WAITING = 0.001
 _SAVERS = ("torch.serialization", "torch.distributed.checkpoint", "safetensors", "pickle")
 
 

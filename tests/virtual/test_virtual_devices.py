@@ -50,8 +50,8 @@ def test_mask_counts_as_many_cards_as_torch_does_through_nvml(mask, monkeypatch)
 
 
 def test_uuid_may_be_whole_or_a_unique_prefix():
-    assert visible_cards("GPU-virtual-1", 12) == [1]
-    assert visible_cards("GPU-virt", 1) == [0]
+    assert visible_cards("GPU-virtual-1", list(map(virtual_uuid, range(12)))) == [1]
+    assert visible_cards("GPU-virt", UUIDS[:1]) == [0]
 
 
 def test_importing_the_package_does_not_import_torch():
