@@ -1,6 +1,7 @@
 """Runs blocks of steps on request, under one tool. Usage: worker.py WORKLOAD TOOL PORT"""
 
 import contextlib
+import os
 import sys
 import time
 from multiprocessing.connection import Client
@@ -28,6 +29,10 @@ elif tool == "traceml":
 
     traceml_ai.init(mode="auto")
     around_step = lambda: traceml_ai.trace_step(model)  # noqa: E731
+
+# Cores differ in speed from moment to moment, so both workers of a pair step on the same one. Other threads stay free.
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
 def block(steps):

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpuwatch.capture.calls import MODULE_CALL, Calls
+from gpuwatch.capture.calls import Calls
 from gpuwatch.capture.marks import Counter, Marks
-from gpuwatch.capture.patches import as_hook, is_tracing, never_compile, quietly, replace
+from gpuwatch.capture.patches import as_hook, quietly, replace
+from gpuwatch.capture.peek import PEEKED, Model, Peek
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder, drain
 from gpuwatch.capture.stacks import Stacks
@@ -34,29 +35,6 @@ _ROWS_PER_SECOND = 30
 _EARLY_SECONDS, _RARER_LATER = 600.0, 4
 _FREE_PROMPTS, _SECONDS_PER_PROMPT = 12, 10.0
 _MAX_MODELS = 8
-_PEEKED = "_compiled_call_impl"
-
-
-class Peek:
-    """Every module call first reads `_compiled_call_impl`. This answers None, as usual, and takes note.
-
-    Unlike a hook it causes no recompile or warning under torch.compile, and it can sit on one class alone.
-    """
-
-    def __init__(self, models: dict[int, Any], notify: Callable[[nn.Module], object]) -> None:
-        self.models, self.notify, self.everything = models, notify, False
-
-    def __get__(self, module: nn.Module | None, owner: type | None = None) -> None:
-        if not is_tracing() and (self.everything or id(module) in self.models):  # noqa: SIM102
-            if module is not None and sys._getframe(1).f_code is MODULE_CALL:
-                self.notify(module)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """cloudpickle saves the attributes of a class defined in a script."""
-        return type(None), ()
-
-
-never_compile(Peek.__get__)
 
 
 class Hooks:
@@ -68,9 +46,9 @@ class Hooks:
         self._observation = Observation()
         self._lock = threading.RLock()
         self._random = random.Random()  # the script's generator is not ours to advance
-        self._models: dict[int, tuple[weakref.ref[nn.Module], Known]] = {}
-        self._counters: dict[tuple[int, bool], Counter] = {}
-        self._peek = Peek(self._models, quietly(recorder, PROBE, self._peeked))
+        self._counters: dict[Known, dict[bool, Counter]] = defaultdict(dict)  # shared by a model's rebuilds
+        self._peek = Peek(quietly(recorder, PROBE, self._peeked))
+        self._models = self._peek.models
         self._peeked_classes: set[type] = set()
         self._hook = as_hook(recorder, PROBE, self._observe)
         self._handle: Any = None
@@ -98,7 +76,7 @@ class Hooks:
                 self._switch_off()
                 self._observation.compiled = True
                 self._recorder.update(self._observation)
-                replace(self._recorder, nn.Module, _PEEKED, self._peek)
+                replace(self._recorder, nn.Module, PEEKED, self._peek)
                 self._peek.everything = self._calls_left > 0
 
     def _window_calls(self) -> int:
@@ -169,35 +147,35 @@ class Hooks:
 
     def _peeked(self, module: nn.Module) -> None:
         model = self._models.get(id(module))
-        if model and model[0]() is module:
-            self._mark(model[1])
+        if model and model.reference() is module:
+            self._mark(model)
         if self._peek.everything:
             self._observe(module)
 
     def _follow(self, module: nn.Module, known: Known) -> None:
         """From now on counts every call of a model, which gives steps to a loop that has no optimizer."""
-        for key, (reference, _) in list(self._models.items()):
-            if reference() is None:
+        for key, model in list(self._models.items()):
+            if model.reference() is None:
                 self._models.pop(key, None)
         is_model = known.subtree_bytes and (module._modules or known.parent is None)
         if not is_model or id(module) in self._models or len(self._models) >= _MAX_MODELS:
             return
-        self._models[id(module)] = weakref.ref(module), known
+        model = self._models[id(module)] = Model(weakref.ref(module), known, self._counters[known])
         # torch.fx and parametrize make a class for each instance, which must be free to die with it.
         kind = next(each for each in type(module).__mro__ if not _is_made_per_instance(each))
         if kind not in self._peeked_classes and kind is not nn.Module and not self._observation.compiled:
             self._peeked_classes.add(kind)
-            replace(self._recorder, kind, _PEEKED, self._peek)
-        self._mark(known)
+            replace(self._recorder, kind, PEEKED, self._peek)
+        self._mark(model)
 
-    def _mark(self, known: Known) -> None:
-        key = known.fact.id, torch.is_grad_enabled()
-        if key not in self._counters:
+    def _mark(self, model: Model) -> None:
+        grad, fact = torch.is_grad_enabled(), model.known.fact
+        if grad not in model.counters:
             if is_being_traced():
                 return
-            kind, stack = "forward" if key[1] else "no-grad", self._stacks.here()
-            self._counters[key] = self._marks.counter(kind=kind, label=known.fact.kind, stack=stack, owner=key[0])
-        self._counters[key].mark()
+            kind, stack = "forward" if grad else "no-grad", self._stacks.here()
+            model.counters[grad] = self._marks.counter(kind=kind, label=fact.kind, stack=stack, owner=fact.id)
+        model.counters[grad].mark()
 
 
 def _is_deep() -> bool:

@@ -1,0 +1,59 @@
+"""Sees module calls without a hook."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from torch import is_grad_enabled, nn
+
+from gpuwatch.capture.calls import MODULE_CALL
+from gpuwatch.capture.marks import Counter
+from gpuwatch.capture.patches import is_tracing, never_compile
+from gpuwatch.capture.process import EPOCH_OFFSET
+from gpuwatch.capture.tree import Known
+
+PEEKED = "_compiled_call_impl"
+
+
+class Model(NamedTuple):
+    """A module whose every call is counted."""
+
+    reference: weakref.ref[nn.Module]
+    known: Known
+    counters: dict[bool, Counter]  # by whether gradients are on
+
+
+class Peek:
+    """Every module call first reads `_compiled_call_impl`. This answers None, as usual, and takes note.
+
+    Unlike a hook it causes no recompile or warning under torch.compile, and it can sit on one class alone.
+    """
+
+    def __init__(self, notify: Callable[[nn.Module], object]) -> None:
+        self.models: dict[int, Model] = {}  # by their ids
+        self.notify, self.everything = notify, False
+
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> None:
+        if is_tracing():
+            return
+        if not self.everything:
+            model = self.models.get(id(module))
+            if model is None or model.reference() is not module:
+                return
+            if counter := model.counters.get(is_grad_enabled()):
+                # Counter.mark(), written out: the guarded way to it costs 1% of a 2 ms step.
+                counter.times.append(perf_counter() + EPOCH_OFFSET)
+                return
+        if module is not None and sys._getframe(1).f_code is MODULE_CALL:
+            self.notify(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle saves the attributes of a class defined in a script."""
+        return type(None), ()
+
+
+never_compile(Peek.__get__)
