@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from support.machine import Machine
+from support.machine import Card, Machine
 
 JOIN = """
 import torch.distributed as dist
@@ -15,6 +15,8 @@ dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
 """
 ON_OWN_GPU = JOIN + "torch.cuda.set_device(RANK)\nnet = DDP(mlp().cuda()); optimizer = sgd(net)\n"
 ON_CPU = JOIN + "net = DDP(mlp()); optimizer = sgd(net)\n"
+# Either rank may read a card, and the stand-in knows only the kernels of its own process.
+BOTH_FULL = Machine([Card(0, percent=100), Card(1, percent=100)])
 NO_GPU = {"gpus": 0, "ranks": 2, "machine": Machine(nvml=False)}
 
 
@@ -260,7 +262,7 @@ def test_one_rank_evaluates_while_the_other_waits(lab, timed):
                 kernel(0.025)
         dist.barrier()
     """
-    options = {"ranks": 2, "machine": Machine() if timed else None}
+    options = {"ranks": 2, "machine": BOTH_FULL if timed else None}
     says = ["for rank 0", "share of the evaluation"]
     finding = lab.broken_and_fixed(script(ON_OWN_GPU, source), "straggler", says=says, **options)
     assert not timed or finding.share == pytest.approx(0.5, abs=0.15)
@@ -303,7 +305,7 @@ def test_a_host_that_is_late_with_its_gpu_full_holds_nobody_up(lab):
         time.sleep(0.05 * (RANK == 0))
         learn(optimizer, net(torch.rand(8, 8).cuda()))
     """
-    assert lab.run(script(ON_OWN_GPU, source), ranks=2, machine=Machine()).is_healthy()
+    assert lab.run(script(ON_OWN_GPU, source), ranks=2, machine=BOTH_FULL).is_healthy()
 
 
 @pytest.mark.parametrize("optimizers", ["[sgd(net, head)]", "[sgd(net), sgd(head)]"], ids=["shared", "its-own"])

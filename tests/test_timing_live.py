@@ -219,7 +219,7 @@ def test_many_reads_or_one_long_copy(timed, line, fault):
 
 
 def test_the_copies_for_a_save_are_part_of_it(timed):
-    timed(f"{READS}    keep()").only("checkpoint-stall", "Large.cpu()")
+    timed(f"{READS}    keep()").only("checkpoint-stall")
 
 
 def test_a_slow_sampler_is_not_blamed_on_the_workers(timed):

@@ -20,7 +20,7 @@ from gpuwatch.analysis.rules.stalls import Stall, find_stall
 from gpuwatch.analysis.words import at
 from gpuwatch.recording.facts import Frame, Loader
 
-_BUSY_WORKER = 0.6
+_IDLE_WORKER, _BUSY_WORKER = 0.1, 0.6
 _PREPARE_AHEAD = (
     "Prepare the batches ahead of the loop, in other processes: "
     "raise the iterator's own number of workers, or move its code into a dataset for a DataLoader that has some."
@@ -118,7 +118,7 @@ def _with_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
     if load is None or load >= _BUSY_WORKER:
         state, most = "cannot keep up" if load is None else "are all busy", cores.for_workers
         besides = f"Make an item of `{loader.dataset}` cheaper: decode once and cache, or augment on the GPU."
-    elif cores.worker_runnable >= _BUSY_WORKER:
+    elif load >= _IDLE_WORKER and cores.worker_runnable >= _BUSY_WORKER:
         state, most = "do not get the cores that they need", loader.workers
         facts.append(f"Yet they were ready to run at {words.percent(cores.worker_runnable)} of the polls.")
         besides = "Look in `top` for other programs on this job's cores, and in the workers for threads of their own."
