@@ -16,7 +16,7 @@ dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
 ON_OWN_GPU = JOIN + "torch.cuda.set_device(RANK)\nnet = DDP(mlp().cuda()); optimizer = sgd(net)\n"
 ON_CPU = JOIN + "net = DDP(mlp()); optimizer = sgd(net)\n"
 # Either rank may read a card, and the stand-in knows only the kernels of its own process.
-BOTH_FULL = Machine([Card(0, percent=100), Card(1, percent=100)])
+BOTH_FULL = Machine([Card(0, percent=100), Card(1, percent=100)], ddp_timers=False)
 NO_GPU = {"gpus": 0, "ranks": 2, "machine": Machine(nvml=False)}
 
 
@@ -239,7 +239,7 @@ def test_a_wait_in_nccl_has_its_own_ledger_entry(lab):
             drain(0)
             time.sleep(0.07)
     """
-    run = lab.run(script(ON_OWN_GPU, source), ranks=2, machine=Machine())
+    run = lab.run(script(ON_OWN_GPU, source), ranks=2, machine=Machine(ddp_timers=False))
     run.only("straggler", "time.sleep(0.07)", ["reads 100% busy"])
     late, waiting = run.diagnosis.devices
     assert late.idle_by_cause["host-work"] > 0.5
@@ -249,17 +249,18 @@ def test_a_wait_in_nccl_has_its_own_ledger_entry(lab):
 
 @pytest.mark.parametrize("timed", [True, False], ids=["queue", "dry-run"])
 def test_one_rank_evaluates_while_the_other_waits(lab, timed):
-    source = """
+    source = f"""
     from support.machine import kernel
     kernel(3600 * RANK, RANK)  # as under NCCL, rank 1's own queue is never empty
+    work = kernel if {timed} else time.sleep
     for epoch in range(5):
         for _ in range(16):
             learn(optimizer, net(torch.rand(8, 8).cuda()))
-            kernel(0.02)
+            work(0.02)
         with torch.no_grad():
             for _ in range(16 if RANK == 0 or FIXED else 0):
                 net.module(torch.rand(8, 8).cuda())
-                kernel(0.025)
+                work(0.025)
         dist.barrier()
     """
     options = {"ranks": 2, "machine": BOTH_FULL if timed else None}

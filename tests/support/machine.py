@@ -68,6 +68,7 @@ class Machine:
     driver_cuda: int = 13000
     torch_cuda: str | None = "13.0"
     bare_queue: bool = False  # a queue with no virtual GPU under it, since those keep torch.compile eager
+    ddp_timers: bool = True  # they time gloo, which is slow on a loaded machine
     cores: int | None = None
     quota: float | None = None
 
@@ -78,6 +79,8 @@ class Machine:
 
         torch.version.cuda = self.torch_cuda
         process.cgroup_cores = lambda: self.quota
+        if not self.ddp_timers:
+            torch.nn.parallel.DistributedDataParallel._get_ddp_logging_data = lambda wrapper: {}
         if self.cores:
             os.sched_getaffinity = lambda pid: set(range(self.cores))
         if gpus:

@@ -11,7 +11,8 @@ from gpuwatch.analysis import edits, syntax
 from gpuwatch.analysis.program import Program
 from gpuwatch.recording.facts import Frame, Wrapper
 
-_DECORATOR = re.compile(r"<locals>\.\w+$|^(decorate_context|wrap\w*|inner)$")  # Python 3.10 has only the last name
+# Python 3.10 has only the last part of a function's name.
+_DECORATOR = re.compile(r"<locals>\.\w+$|:(wrap\w*|inner)$|(_contextlib|grad_mode|autocast_mode)\.py:")
 
 
 @dataclass
@@ -53,7 +54,7 @@ def _method_called(line: Frame, below: tuple[Frame, ...]) -> Frame | None:
     """Decorators' frames come first. The line names the method, unless it calls an alias."""
     before_any_module = list(itertools.takewhile(lambda frame: not frame.function.endswith("call_impl"), below))
     named = (frame for frame in before_any_module if f".{_name(frame)}(" in line.code)
-    undecorated = (frame for frame in below if not _DECORATOR.search(frame.function))
+    undecorated = (frame for frame in below if not _DECORATOR.search(f"{frame.file}:{frame.function}"))
     return next(itertools.chain(named, undecorated), None)
 
 
