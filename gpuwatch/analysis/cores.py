@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.samples import Samples
 from gpuwatch.recording.facts import Loader, Torch
 
@@ -62,6 +61,6 @@ def find_cores(samples: Samples, on_host: list[Samples]) -> Cores:
 def _steady_means(samples: Samples) -> dict[str, float]:
     table = samples.program.log.tables["cpu"]
     # A row covers the time since the one before, so both ends must lie in the loop.
-    in_loop = np.isin(samples.phases.at(table["time"]), (Phase.STEADY, Phase.EVALUATION))
+    in_loop = samples.phases.in_loop(table["time"])
     rows = in_loop & np.concatenate([[False], in_loop[:-1]]) if len(in_loop) else in_loop
     return {name: float(values[rows].mean()) for name, values in table.items()} if rows.any() else {}

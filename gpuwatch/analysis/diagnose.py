@@ -92,10 +92,9 @@ def _group(
     idle: dict[str, np.ndarray] = {}
     if account:
         samples = account.samples
-        in_loop = samples.steady | samples.evaluating
         for cause in account.causes:
             name = gpus.placement_cause(typical, findings) if cause == OTHER_GPU else cause
-            idle[name] = idle.get(name, 0) + account.seconds_in(cause) * in_loop
+            idle[name] = idle.get(name, 0) + account.seconds_in(cause) * samples.in_loop
         group.idle_flame = flames.flame(samples, idle, f"{typical.title} idle")
         group.idle_modules = flames.modules_during(samples, account.all_idle * samples.steady)
     group.track = timeline.track(boards, account, idle, edges)

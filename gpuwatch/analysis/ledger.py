@@ -119,7 +119,7 @@ def _is_not_the_model(samples: Samples, idle: np.ndarray) -> np.ndarray:
         return np.zeros(len(idle), bool)
     on_gpu = {call.site.module for call in program.calls if call.site.device >= 0}
     on_cpu = {call.site.module for call in program.calls if call.site.device == CPU} - on_gpu
-    in_loop = idle * (samples.steady | samples.evaluating)
+    in_loop = idle * samples.in_loop
     outside = [stack for stack in samples.by_stack(in_loop) if not runs_the_model(program.stack(stack))]
     lines = samples.hot_lines(in_loop * np.isin(samples.stack, outside))
     passes = max(events.total for events in (steps, *program.events_of("forward", "no-grad")))

@@ -30,6 +30,7 @@ class Phase(IntEnum):
     WIND_DOWN = 3
 
 
+_LOOP_PHASES = (Phase.STEADY, Phase.EVALUATION)
 PHASE_NAMES = {Phase.START_UP: model.START_UP, Phase.EVALUATION: model.EVALUATION, Phase.WIND_DOWN: model.WIND_DOWN}
 
 
@@ -45,6 +46,9 @@ class Phases:
 
     def at(self, times: np.ndarray) -> np.ndarray:
         return self.kinds[np.clip(np.searchsorted(self.edges, times) - 1, 0, len(self.kinds) - 1)]
+
+    def in_loop(self, times: np.ndarray) -> np.ndarray:
+        return np.isin(self.at(times), _LOOP_PHASES)
 
     def elapsed(self, phase: Phase, until: np.ndarray | float) -> np.ndarray:
         """The seconds spent in a phase up to each time."""

@@ -32,7 +32,8 @@ class Samples:
         self.time, self.late, self.stack = self.table["time"], self.table["late"], self.table["stack"]
         self.edges = np.maximum.accumulate(np.concatenate([self.time[:1], self.time]))
         self.seconds = np.diff(self.edges).astype(np.float32)
-        self.phase = phases.at(self.time - self.seconds / 2)
+        middles = self.time - self.seconds / 2
+        self.phase, self.in_loop = phases.at(middles), phases.in_loop(middles)
         self.steady, self.evaluating = self.phase == Phase.STEADY, self.phase == Phase.EVALUATION
 
         kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE

@@ -75,7 +75,7 @@ class _Meetings:
         self.delays = self.full - functools.reduce(np.minimum, map(self.arrival_of, arrivals))
         periods = np.diff(self.full) / np.diff(numbers)
         jitter = max(_JITTER_SECONDS, _JITTER_SHARE * np.median(periods)) if len(periods) else _JITTER_SECONDS
-        self.delayed = (self.delays > jitter) & np.isin(phases.at(self.full), (Phase.STEADY, Phase.EVALUATION))
+        self.delayed = (self.delays > jitter) & phases.in_loop(self.full)
 
     def arrival_of(self, program: Program) -> np.ndarray:
         events = self._arrivals[program]

@@ -184,7 +184,7 @@ def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | No
         return Scope(late, share(late), f"the time from {words.duration(samples.time[onset])} on", share(late))
     if is_notable(steady, NOTABLE, occasions) and not _dies_down(samples, lost):
         return Scope(steady, share(steady), "the time", share(steady))
-    overall = share(evaluation) * float(seconds[evaluation].sum() / seconds[steady | evaluation].sum())
+    overall = share(evaluation) * float(seconds[evaluation].sum() / seconds[samples.in_loop].sum())
     if overall >= _OF_WHOLE_RUN and is_notable(evaluation, _IN_PART_OF_RUN, occasions):
         return Scope(evaluation, share(evaluation), f"the {model.EVALUATION} time", overall, in_evaluation=True)
     return None
