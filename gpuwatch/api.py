@@ -15,13 +15,13 @@ from typing import Any, TypeVar, overload
 from gpuwatch.analysis.catalog import known_ids
 from gpuwatch.capture import session as capture
 from gpuwatch.capture.process import in_notebook
-from gpuwatch.capture.recorder import WRITING
 from gpuwatch.errors import GpuwatchError, say
 from gpuwatch.launch import settings, startup
 from gpuwatch.launch.command import short_name
 from gpuwatch.launch.folders import choose_folder
 from gpuwatch.recording.folder import unwritable
 from gpuwatch.recording.presence import Presence
+from gpuwatch.recording.sources import WRITING
 from gpuwatch.result import Run
 from gpuwatch.verdict import conclude, shown
 
@@ -64,6 +64,7 @@ class Watch(contextlib.ContextDecorator):
 
     def _begin(self) -> tuple[Run, Callable[[BaseException | None], None]]:
         from gpuwatch.capture.cards import CardSampler
+        from gpuwatch.capture.host_memory import watch_host_memory
 
         script = "notebook" if in_notebook() else short_name(sys.orig_argv or ["python"])
         path, run_id = choose_folder(self._out, self._run_id, script)
@@ -73,6 +74,7 @@ class Watch(contextlib.ContextDecorator):
         except OSError as error:
             raise unwritable(path, error) from None
         CardSampler(session.recorder)
+        watch_host_memory(session.recorder)
         session.recorder.before_flush(WRITING, presence.refresh)
         run._flush = session.recorder.flush
         exported = {

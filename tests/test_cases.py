@@ -7,9 +7,9 @@ import pytest
 
 from gpuwatch.analysis.job import Job
 from gpuwatch.recording.reader import read_run
-from support.lab import CASES, read_cases
+from support.cases import CASES, read_cases
 
-GRADED = {name: case for name, case in read_cases().items() if case["group"] != "timing"}
+GRADED = {name: case for name, case in read_cases().items() if case["group"] in ("placement", "distributed")}
 ON_CUDA = [json.loads(line) for line in (CASES / "placement-on-cuda.jsonl").read_text().splitlines()]
 
 

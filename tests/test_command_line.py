@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import gpuwatch
-from support.lab import CASES, GPUWATCH
+from support.cases import CASES
+from support.lab import GPUWATCH
 
 BYPASSED = CASES / "vae_calls_inner_module.py"
 
@@ -55,7 +56,7 @@ def test_modules_commands_and_the_users_sitecustomize(lab):
     for words in (["-m", "pack", "-x"], ["--", "sh", "-c", f"{sys.executable} -m pack -x"]):
         done = lab.gpuwatch("run", *words, env=environment)
         assert (done.returncode, done.stdout) == (3, "mine\nmine\n['-x'] site\n")
-        assert "No process imported torch" in done.stderr
+        assert "no process imported torch" in done.stderr
     assert sorted(path.name.partition("-")[0] for path in (lab.folder / "reports").iterdir()) == ["pack", "sh"]
 
 

@@ -1,12 +1,9 @@
 """Each fix that is shown as a diff is applied, and the script is run again."""
 
-import sys
-
 import pytest
 
 from gpuwatch.demos import DEMOS
-from support.lab import CASES, read_cases
-from support.machine import Machine
+from support.cases import CASES, read_cases
 
 WITH_DIFFS = [
     "wrapper_thrown_away",
@@ -53,45 +50,6 @@ def test_files_as_people_save_them(lab, save):
         "git", "apply", "--unidiff-zero", "-", input=finding.diff.encode(), text=False, cwd=script.parent, check=True
     )
     assert lab.run(script, gpus=4).is_healthy()
-
-
-def test_spawned_workers_need_the_main_guard_too(lab):
-    source = '''
-    SECONDS = 0.05
-    class Rows(torch.utils.data.Dataset):
-        def __len__(self):
-            return 30
-        def __getitem__(self, index):
-            time.sleep(SECONDS)
-            return torch.rand(8)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    net = mlp().to(device)
-    optimizer = sgd(net)
-    torch.multiprocessing.set_start_method("spawn", force=True)
-    for rows in DataLoader(Rows()):
-        learn(optimizer, net(rows.to(device)))
-    print("""trained
-    once""")
-    '''
-    finding = lab.run(source, gpus=1, machine=Machine(cores=2)).only("input-starved", says=["__main__"])
-    script = lab.apply(finding.diff)
-    assert "    for rows in DataLoader(Rows(), num_workers=1):" in script.read_text()
-    assert "\n    net = mlp()" in script.read_text()
-    done = lab.command(sys.executable, script)
-    assert (done.returncode, done.stdout) == (0, "trained\nonce\n")
-
-
-def test_pinning(lab):
-    source = """
-    from support.machine import Batch, kernel
-    net = mlp().cuda(); optimizer = sgd(net)
-    for rows in DataLoader(torch.rand(80, 8), collate_fn=Batch):
-        rows.cuda()
-        kernel(0.025)
-        learn(optimizer, net(torch.rand(8, 8).cuda()))
-    """
-    finding = lab.run(source, gpus=1, machine=Machine()).only("slow-copy", "rows.cuda()", ["pin_memory=True"])
-    assert lab.run(lab.apply(finding.diff), gpus=1, machine=Machine()).is_healthy()
 
 
 @pytest.mark.parametrize("name", DEMOS)

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from support.machine import Card, Machine
+from support.machine import NO_DRIVER
 
 JOIN = """
 import torch.distributed as dist
@@ -16,8 +16,7 @@ dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
 ON_OWN_GPU = JOIN + "torch.cuda.set_device(RANK)\nnet = DDP(mlp().cuda()); optimizer = sgd(net)\n"
 ON_CPU = JOIN + "net = DDP(mlp()); optimizer = sgd(net)\n"
 # Either rank may read a card, and the stand-in knows only the kernels of its own process.
-BOTH_FULL = Machine([Card(0, percent=100), Card(1, percent=100)], ddp_timers=False)
-NO_GPU = {"gpus": 0, "ranks": 2, "machine": Machine(nvml=False)}
+NO_GPU = {"gpus": 0, "ranks": 2, "machine": NO_DRIVER}
 
 
 def script(start, rest):
@@ -59,24 +58,6 @@ def test_a_checkpoint_that_returns_to_gpu_0(lab):
         learn(optimizer, net(torch.rand(8, 8).cuda()))
     """
     lab.broken_and_fixed(script(ON_OWN_GPU, source), "stray-context", "torch.load(", ["map_location"], ranks=2)
-
-
-def test_a_context_is_blamed_on_its_line_when_the_driver_holds_the_probe_back(lab):
-    # As on a real card, nothing announces the context, and asking about it waits until it is made.
-    source = """
-    import threading, gpuwatch.virtual
-    gpuwatch.virtual._context_listeners.clear()
-    making, has_context = threading.Lock(), torch._C._cuda_hasPrimaryContext
-    def ask(index):
-        with making:
-            return has_context(index)
-    torch._C._cuda_hasPrimaryContext = ask
-    time.sleep(0.5)
-    with making: time.sleep(0.5); torch.ones(1, device="cuda:0")
-    for _ in range(5):
-        learn(optimizer, net(torch.rand(8, 8).cuda()))
-    """
-    lab.run(script(ON_OWN_GPU, source), ranks=2).only("stray-context", 'device="cuda:0"')
 
 
 def test_a_rank_that_computes_on_two_gpus_has_no_stray_context(lab):
@@ -227,88 +208,6 @@ def test_jitter_warm_up_and_one_long_pause_make_no_straggler(lab):
     assert lab.run(script(ON_CPU, source), **NO_GPU).is_healthy()
 
 
-def test_a_wait_in_nccl_has_its_own_ledger_entry(lab):
-    # As under NCCL, rank 1's queue is never empty, so only the arrival times show that it waits.
-    source = """
-    from support.machine import kernel, drain
-    kernel(3600 * RANK, RANK)
-    for step in range(25):
-        learn(optimizer, net(torch.rand(8, 8).cuda()))
-        if RANK == 0:
-            kernel(0.02, 0)
-            drain(0)
-            time.sleep(0.07)
-    """
-    run = lab.run(script(ON_OWN_GPU, source), ranks=2, machine=Machine(ddp_timers=False))
-    run.only("straggler", "time.sleep(0.07)", ["reads 100% busy"])
-    late, waiting = run.diagnosis.devices
-    assert late.idle_by_cause["host-work"] > 0.5
-    assert waiting.idle_by_cause["waiting-on-peers"] > 0.4
-    assert sum(waiting.ledger.values()) == pytest.approx(1)
-
-
-@pytest.mark.parametrize("timed", [True, False], ids=["queue", "dry-run"])
-def test_one_rank_evaluates_while_the_other_waits(lab, timed):
-    source = f"""
-    from support.machine import kernel
-    kernel(3600 * RANK, RANK)  # as under NCCL, rank 1's own queue is never empty
-    work = kernel if {timed} else time.sleep
-    for epoch in range(5):
-        for _ in range(16):
-            learn(optimizer, net(torch.rand(8, 8).cuda()))
-            work(0.02)
-        with torch.no_grad():
-            for _ in range(16 if RANK == 0 or FIXED else 0):
-                net.module(torch.rand(8, 8).cuda())
-                work(0.025)
-        dist.barrier()
-    """
-    options = {"ranks": 2, "machine": BOTH_FULL if timed else None}
-    says = ["for rank 0", "share of the evaluation"]
-    finding = lab.broken_and_fixed(script(ON_OWN_GPU, source), "straggler", says=says, **options)
-    assert not timed or finding.share == pytest.approx(0.5, abs=0.15)
-
-
-def test_ranks_that_are_late_in_turn_do_not_arrive_together(lab):
-    source = """
-    from support.machine import kernel
-    for step in range(40):
-        time.sleep(0.08 * (step % 2 == RANK))
-        kernel(0.01, RANK)
-        learn(optimizer, net(torch.rand(8, 8).cuda()))
-    """
-    run = lab.run(script(ON_OWN_GPU, source), ranks=2, machine=Machine())
-    run.only("straggler", "step % 2", ["whichever rank came last"])
-
-
-def test_ranks_that_arrive_together_and_sit_in_a_collective(lab):
-    source = """
-    import functools
-    from support.machine import kernel
-    class SlowLink:
-        wait = functools.partial(time.sleep, 0.08)
-    reduce = dist.ProcessGroup.allreduce
-    dist.ProcessGroup.allreduce = lambda *args: (reduce(*args).wait(), SlowLink)[1]
-    for step in range(25):
-        learn(optimizer, net(torch.rand(8, 8).cuda()))
-        kernel(0.02, RANK)
-        dist.all_reduce(torch.ones(1000).cuda())
-    """
-    run = lab.run(script(ON_OWN_GPU, source), ranks=2, machine=Machine())
-    assert run.only("communication-bound", "dist.all_reduce", ["blocked in collectives"]).share > 0.3
-
-
-def test_a_host_that_is_late_with_its_gpu_full_holds_nobody_up(lab):
-    source = """
-    from support.machine import kernel
-    for step in range(25):
-        kernel(0.1, RANK)
-        time.sleep(0.05 * (RANK == 0))
-        learn(optimizer, net(torch.rand(8, 8).cuda()))
-    """
-    assert lab.run(script(ON_OWN_GPU, source), ranks=2, machine=BOTH_FULL).is_healthy()
-
-
 @pytest.mark.parametrize("optimizers", ["[sgd(net, head)]", "[sgd(net), sgd(head)]"], ids=["shared", "its-own"])
 def test_a_head_that_is_trained_outside_ddp(lab, optimizers):
     source = f"""
@@ -334,3 +233,20 @@ def test_ranks_may_take_their_own_share_of_a_common_loader(lab, take):
         learn(optimizer, net(rows.cuda()))
     """
     assert lab.run(script(ON_OWN_GPU, source), ranks=2).is_healthy()
+
+
+def test_one_rank_evaluates_while_the_other_waits(lab):
+    source = """
+    for epoch in range(5):
+        for _ in range(16):
+            learn(optimizer, net(torch.rand(8, 8).cuda()))
+            time.sleep(0.02)
+        with torch.no_grad():
+            for _ in range(16 if RANK == 0 or FIXED else 0):
+                net.module(torch.rand(8, 8).cuda())
+                time.sleep(0.025)
+        dist.barrier()
+    """
+    lab.broken_and_fixed(
+        script(ON_OWN_GPU, source), "straggler", says=["for rank 0", "share of the evaluation"], ranks=2
+    )

@@ -2,37 +2,9 @@
 
 import pytest
 
+from support.frameworks import BERT, LIGHTNING, ROWS, TRAINER
 from support.lab import free_port
-from support.machine import Machine
-
-ROWS = """
-from support.machine import kernel
-TIMED = "--timed" in sys.argv
-class Rows(torch.utils.data.Dataset):
-    def __len__(self):
-        return 240 if TIMED else 64
-    def __getitem__(self, index):
-        time.sleep(0.02 * TIMED)
-        return {"input_ids": torch.arange(8) + index % 20, "labels": index % 2}
-"""
-BERT = """
-from transformers import BertConfig, BertForSequenceClassification
-config = BertConfig(vocab_size=32, hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
-model = BertForSequenceClassification(config)
-"""
-TRAINER = (
-    ROWS
-    + BERT
-    + """
-from transformers import Trainer, TrainingArguments
-class Custom(Trainer):
-    def compute_loss(self, model, inputs, **options):
-        kernel(0.05 * TIMED)
-        return (model.module if "--unwrap" in sys.argv else model)(**inputs).loss
-settings = TrainingArguments("checkpoints", per_device_train_batch_size=4, num_train_epochs=1, disable_tqdm=True)
-Custom(model, settings, train_dataset=Rows()).train()
-"""
-)
+from support.machine import NO_DRIVER
 
 
 @pytest.mark.parametrize(("ranks", "fault"), [(0, "wrapper-bypassed"), (2, "gradients-not-synced")])
@@ -41,18 +13,6 @@ def test_trainer_with_its_own_data_parallel_and_under_torchrun(lab, ranks, fault
     assert run.is_healthy()
     assert [gpu.state for gpu in run.diagnosis.devices] == ["working"] * 2
     lab.run(TRAINER, "--unwrap", ranks=ranks).only(fault, "model.module")
-
-
-def is_fed(run):
-    # A framework's step on virtual GPUs can take longer than the stand-in's kernel, which is then launch-bound.
-    waits = run.diagnosis.devices[0].idle_by_cause.get("input-starved", 0)
-    return run.codes == [0] and waits < 0.1 and set(run.faults) <= {"launch-bound"}
-
-
-def test_trainer_starved_of_input(lab):
-    options = {"gpus": 1, "machine": Machine(cores=8)}
-    finding = lab.run(TRAINER, "--timed", **options).only("input-starved", ".train()", ["dataloader_num_workers="])
-    assert is_fed(lab.run(lab.apply(finding.diff), "--timed", **options))
 
 
 ACCELERATE = (
@@ -88,7 +48,7 @@ def test_accelerate_launch(lab):
         "--main_process_ip=127.0.0.1",
         f"--main_process_port={free_port()}",
     ]
-    source = lab.write(ACCELERATE.replace(BERT, TINY).replace("from support.machine import kernel", ""))
+    source = lab.write(ACCELERATE.replace(BERT, TINY))
     done = lab.gpuwatch("run", "--virtual-gpus", 2, "--out", "out", "--", "accelerate", *launch, source)
     report = lab.findings()
     assert (done.returncode, report["findings"]) == (0, [])
@@ -128,38 +88,12 @@ def test_generate_cannot_be_moved_into_forward(lab):
     lab.run(source).only("wrapper-bypassed", ".generate(", ["`generate()` is a library's", "one process for each GPU"])
 
 
-LIGHTNING = (
-    ROWS
-    + """
-import lightning
-class Net(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.body = nn.Embedding(32, 8), mlp()
-    def training_step(self, batch, index):
-        kernel(0.05 * TIMED)
-        return self.body(self.embed(batch["input_ids"])).mean()
-    def configure_optimizers(self):
-        return sgd(self)
-trainer = lightning.Trainer(devices=1, max_epochs=1, logger=False, enable_checkpointing=False)
-trainer.fit(Net(), DataLoader(Rows(), 4))
-"""
-)
-
-
 def test_lightning_on_one_of_two_gpus_and_then_relaunching_itself(lab):
-    source = LIGHTNING.replace("from support.machine import kernel", "kernel = float")
-    finding = lab.run(source).only("not-parallelized", "lightning.Trainer(", ["devices=2"])
+    finding = lab.run(LIGHTNING).only("not-parallelized", "lightning.Trainer(", ["devices=2"])
     done = lab.gpuwatch("run", "--virtual-gpus", 2, "--out", "out", lab.apply(finding.diff))
     report = lab.findings()
     assert (done.returncode, report["findings"]) == (0, [])
     assert [gpu["ranks"] for gpu in report["devices"]] == [[0], [1]]
-
-
-def test_lightning_starved_of_input(lab):
-    options = {"gpus": 1, "machine": Machine(cores=8)}
-    finding = lab.run(LIGHTNING, "--timed", **options).only("input-starved", "trainer.fit(", ["`num_workers="])
-    assert is_fed(lab.run(lab.apply(finding.diff), "--timed", **options))
 
 
 def test_fsdp2(lab):
@@ -209,6 +143,4 @@ def test_torch_compile_for_real_on_cpu_ranks(lab):
     time.sleep(0.1)  # gloo can deadlock if it is freed right after a collective
     dist.destroy_process_group()
     """
-    lab.broken_and_fixed(
-        source, "gradients-not-synced", "compiled(", ["DDP"], gpus=0, ranks=2, machine=Machine(nvml=False)
-    )
+    lab.broken_and_fixed(source, "gradients-not-synced", "compiled(", ["DDP"], gpus=0, ranks=2, machine=NO_DRIVER)

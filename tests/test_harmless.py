@@ -5,8 +5,6 @@ import textwrap
 
 import pytest
 
-from support.machine import Card, Machine
-
 WATCH = """
 import contextlib, gpuwatch
 watch = (lambda: gpuwatch.watch()) if "--watch" in sys.argv else contextlib.nullcontext
@@ -281,7 +279,7 @@ def test_models_and_wrappers_built_before_the_watch_are_seen(watching):
     assert (calls.loc["module.body.0", "calls"], calls.loc["module.body.0", "device"]) == (5, "cuda:0")
     assert gpuwatch.load(run.path).findings == run.findings
     """
-    run = watching(source, gpus=2, machine=Machine())
+    run = watching(source, gpus=2)
     assert run.stdout == ""
     assert "DataParallel was bypassed" in run.stderr
 
@@ -337,32 +335,6 @@ print("trained")
 """
 
 
-@pytest.mark.parametrize(
-    ("sabotage", "missing"),
-    [
-        ("import gpuwatch.capture.calls as calls; calls._work = None", "Module calls"),
-        ("import gpuwatch.capture.probe as probe; probe._current_frames = None", "Stack samples"),
-        ("torch.cuda.Stream.query = lambda stream: 1 / 0", "The GPU queue"),
-    ],
-    ids=["hook", "probe", "queue"],
-)
-def test_an_error_inside_gpuwatch_costs_one_warning_and_that_probe(lab, sabotage, missing):
-    run = lab.run(STEPS.format(sabotage), gpus=1, machine=Machine())
-    assert (run.codes, run.stdout, run.stderr.count("\n")) == ([0], "trained\n", 1)
-    assert any(line.startswith(missing) for line in run.diagnosis.not_measured)
-    assert run.diagnosis.devices[0].module_calls >= 20
-
-
-@pytest.mark.parametrize("error", [15, "hang"], ids=["lost", "hang"])
-def test_an_nvml_call_that_fails_or_hangs(lab, error):
-    machine = Machine([Card(0, errors=dict.fromkeys(["nvmlDeviceGetPowerUsage", "nvmlDeviceGetClockInfo"], error))])
-    run = lab.run(STEPS.format("pass"), gpus=1, machine=machine)
-    assert (run.codes, run.stdout, run.stderr.count("\n")) == ([0], "trained\n", 1)
-    assert any("NVML" in line for line in run.diagnosis.not_measured)
-    assert run.diagnosis.devices[0].power_mean is None
-    assert run.diagnosis.pace.steps > 20
-
-
 def test_a_full_disk(lab):
     fill = (
         "os.dup2(os.open('/dev/full', os.O_WRONLY), "
@@ -376,7 +348,7 @@ def test_a_full_disk(lab):
 
 
 def test_a_deleted_run_folder_is_put_back(lab):
-    run = lab.run(STEPS.format("import shutil; shutil.rmtree(os.environ['GPUWATCH_RUN'])"), gpus=1, machine=Machine())
+    run = lab.run(STEPS.format("import shutil; shutil.rmtree(os.environ['GPUWATCH_RUN'])"), gpus=1)
     assert (run.codes, run.stdout, run.stderr.count("\n")) == ([0], "trained\n", 1)
     assert run.diagnosis.devices[0].module_calls == 120
 
@@ -400,32 +372,6 @@ def test_memory_stays_flat_when_things_are_rebuilt_at_every_step(lab):
     """
     run = lab.run(source, gpus=0)
     assert int(run.stdout) < 150_000, run.stderr
-
-
-def test_the_probe_makes_no_context_and_keeps_off_a_graph_capture(lab):
-    source = """
-    from gpuwatch.capture import session
-    asked = []
-    torch.cuda.Stream.query = lambda stream: asked.append((stream.device_index, stream.stream_id)) or True
-    def after_a_while():
-        asked.clear()
-        time.sleep(0.2)
-        return set(asked)
-    assert not after_a_while() and not torch.cuda.is_initialized()
-    torch.cuda.set_device(1)
-    net, x = mlp().cuda(1), torch.rand(8, 8).cuda(1)
-    assert after_a_while() == {(1, 0)}
-    side = torch.cuda.Stream(1)
-    with torch.cuda.stream(side):
-        net(x)
-    assert after_a_while() == {(1, 0), (1, side.stream_id)}
-    torch.cuda.CUDAGraph.capture_begin(None)
-    assert not after_a_while()
-    torch.cuda.CUDAGraph.capture_end(None)
-    assert after_a_while() and not torch._C._cuda_hasPrimaryContext(0)
-    """
-    run = lab.run(source, machine=Machine())
-    assert (run.codes, run.stderr) == ([0], "")
 
 
 def test_the_verdict_leaves_the_random_state_and_needs_only_write_and_flush(watching):

@@ -12,9 +12,8 @@ import pytest
 
 import gpuwatch
 from gpuwatch.recording.folder import claim, recording_folder, take_over
-from gpuwatch.recording.reader import read_run
-from support.lab import CASES, GPUWATCH, free_port, torchrun
-from support.machine import Machine
+from support.cases import CASES
+from support.lab import GPUWATCH, free_port, torchrun
 
 TRAIN = """
 import torch.distributed as dist
@@ -79,15 +78,6 @@ with gpuwatch.watch() if "--watch" in sys.argv else contextlib.nullcontext():
     # The second job had the first one's address, and still has a folder of its own.
     folders = list((lab.folder / "reports").glob("train-*"))
     assert [ranks_of(lab.findings(folder)) for folder in folders] == [[("ranks 0-1", "finished")]] * 2
-
-
-def test_each_card_is_read_by_one_rank(lab):
-    run = lab.run(TRAIN + "train(20, lambda step: time.sleep(0.05))", ranks=2, machine=Machine())
-    readings = [log.tables["readings"] for log in read_run(run.path)]
-    for card in range(2):
-        first, second = sorted((table["time"][table["card"] == card] for table in readings), key=len)
-        assert len(second) > 2
-        assert not len(first) or first.min() > second.max()  # it may take over once the other has ended
 
 
 def test_a_card_is_taken_over_from_a_rank_that_was_killed(tmp_path):

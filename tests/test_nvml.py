@@ -4,7 +4,7 @@ import pynvml
 import pytest
 
 from gpuwatch.capture.nvml import Nvml, NvmlUnavailableError
-from support.machine import Card, Machine, sample
+from support.machine import NO_DRIVER, Card, Machine, sample
 from support.replay import START, read_trace
 
 LACKING = pynvml.NVML_ERROR_NOT_SUPPORTED
@@ -70,4 +70,26 @@ def test_windows_gives_no_memory_for_a_process(open_nvml):
 
 def test_no_driver(open_nvml):
     with pytest.raises(NvmlUnavailableError, match="no NVIDIA driver"):
-        open_nvml(Machine(nvml=False))
+        open_nvml(NO_DRIVER)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [UnicodeDecodeError("utf-8", b"\xf8", 0, 1, "invalid start byte"), pynvml.NVMLLibraryMismatchError("mismatch")],
+    ids=lambda error: type(error).__name__,
+)
+def test_an_error_that_is_not_nvmls_own_costs_one_counter(open_nvml, error):
+    failing = ["nvmlDeviceGetName", "nvmlDeviceGetMigMode", "nvmlDeviceGetComputeRunningProcesses"]
+    nvml, missing = open_nvml(Machine([Card(0, percent=40, errors=dict.fromkeys(failing, error))]))
+    assert (nvml.cards[0].name, nvml.processes(0), nvml.counters(0).percent) == ("GPU", None, 40)
+    assert {"name", "processes"} <= {name for name, _, _ in missing}
+
+
+@pytest.mark.parametrize("gone", ["Throttle", "Event"])
+@pytest.mark.parametrize("from_where", ["pynvml", "the driver"])
+def test_the_clocks_reasons_under_either_name(open_nvml, gone, from_where):
+    name = f"nvmlDeviceGetCurrentClocks{gone}Reasons"
+    nvml, _ = open_nvml(Machine([Card(0, reasons=0x20, errors={name: pynvml.NVML_ERROR_FUNCTION_NOT_FOUND})]))
+    if from_where == "pynvml":
+        delattr(pynvml, name)
+    assert nvml.counters(0).reasons == 0x20

@@ -5,7 +5,9 @@ import sys
 import zipfile
 from pathlib import Path
 
+import msgspec
 import pytest
+from packaging.requirements import Requirement
 
 import gpuwatch
 from gpuwatch.analysis.catalog import IDS
@@ -35,3 +37,11 @@ def test_every_finding_has_a_rule_and_a_section_of_the_docs():
     rules = "".join(path.read_text() for path in (ROOT / "gpuwatch/analysis/rules").glob("[a-z]*.py"))
     assert [id for id in IDS if f'"{id}"' not in rules] == []
     assert sorted(re.findall(r"^### (\S+)$", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)) == sorted(IDS)
+
+
+@pytest.mark.parametrize("version", ["2.6.0a0+ecf3bae40a.nv25.01", "2.13.0+cpu", "2.19.0.dev20270101+cu140", "3.0.0"])
+def test_installing_keeps_the_torch_that_is_there(version):
+    requirements = map(
+        Requirement, msgspec.toml.decode((ROOT / "pyproject.toml").read_bytes())["project"]["dependencies"]
+    )
+    assert next(each for each in requirements if each.name == "torch").specifier.contains(version, prereleases=True)

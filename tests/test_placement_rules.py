@@ -1,8 +1,9 @@
 """Faults in where the model sits and in what CUDA sees, each beside a healthy look-alike."""
 
+import pynvml
 import pytest
 
-from support.machine import Card, Machine
+from support.machine import NO_DRIVER, Card, Machine
 
 TRAIN = """
 {}
@@ -26,51 +27,6 @@ def test_a_chosen_index_is_only_information(lab, setup, device):
     run = lab.run(TRAIN.format(setup, device))
     assert run.is_healthy()
     assert infos(run) == ["not-parallelized"]
-
-
-def test_hidden_cards_are_shown_and_never_blamed(lab):
-    run = lab.run(TRAIN.format("", "'cuda'"), gpus=3, env={"CUDA_VISIBLE_DEVICES": "2"}, machine=Machine())
-    assert run.diagnosis.findings == []
-    assert [(gpu.label, gpu.card_index, gpu.state) for gpu in run.diagnosis.devices] == [
-        ("cuda:0", 2, "working"),
-        ("card:0", 0, "hidden"),
-        ("card:1", 1, "hidden"),
-    ]
-
-
-def test_readings_follow_the_uuid_under_any_order(lab):
-    machine = Machine([Card(0, memory=100, percent=0), Card(1, memory=200, percent=0), Card(2, memory=300, percent=0)])
-    run = lab.run(
-        TRAIN.format("time.sleep(0.5)", "'cuda'"), gpus=3, env={"CUDA_VISIBLE_DEVICES": "2,0"}, machine=machine
-    )
-    assert [(gpu.label, gpu.memory_peak >> 20) for gpu in run.diagnosis.devices] == [
-        ("cuda:0", 300),
-        ("cuda:1", 100),
-        ("card:1", 200),
-    ]
-    finding = run.only("not-parallelized")
-    assert "GPU 1 held 100 MiB and read 0% for the whole run, and none of the 40 module calls" in finding.evidence[0]
-    idle = run.diagnosis.devices[1]
-    assert (idle.busy_share, idle.idle_by_cause) == (0, {"not-parallelized": 1})
-
-
-def test_cuda_and_nvidia_smi_disagree(lab):
-    machine = Machine([Card(1, "Slow card"), Card(0, "Fast card")])
-    run = lab.run(TRAIN.format("", "'cuda:0'"), machine=machine)
-    run.only("device-order", says=["`cuda:0` is nvidia-smi's GPU 1", "Fast card", "PCI_BUS_ID"])
-
-
-def test_gpus_that_others_hold_are_not_free(lab):
-    machine = Machine([Card(0), Card(1, percent=97, tenants=[(4_000_000, 30_000)])])
-    run = lab.run(TRAIN.format("time.sleep(0.5)", "'cuda'"), machine=machine)
-    assert run.is_healthy()
-    assert sorted(infos(run)) == ["not-parallelized", "other-process"]
-    assert run.diagnosis.devices[1].idle_by_cause == {"other-process": 1}
-
-
-def test_our_own_context_under_a_hosts_pid_is_no_stranger(lab):
-    run = lab.run(TRAIN.format("", "'cuda'"), gpus=1, machine=Machine([Card(0, tenants=[(4_000_000, 530)])]))
-    assert run.diagnosis.findings == []
 
 
 def test_an_idle_gpu_that_no_rule_explains_is_said_to_be_unexplained(lab):
@@ -117,19 +73,6 @@ def test_micro_batches_are_a_pipeline(lab):
     lab.broken_and_fixed(source, "devices-take-turns", "net(torch", ["`stages.2` on GPU 2", "33%"], gpus=3)
 
 
-def test_a_model_that_needs_several_cards_is_not_told_to_use_ddp(lab):
-    source = """
-    front, back = mlp().to(0), mlp().to(1); optimizer = sgd(front, back)
-    ballast = [torch.empty(11 << 20, device=index) for index in range(2)]
-    for _ in range(10):
-        learn(optimizer, back(front(torch.rand(8, 8).to(0)).to(1)))
-    """
-    (finding,) = lab.run(source, machine=Machine([Card(0, total=64), Card(1, total=64)])).diagnosis.findings
-    assert (finding.id, finding.severity) == ("devices-take-turns", "info")
-    assert "50% is the ceiling" in finding.fix
-    assert "DistributedDataParallel" not in finding.fix
-
-
 def test_a_feature_extractor_left_on_the_cpu(lab):
     source = """
     extractor, head = mlp(64).to("cuda" if FIXED else "cpu"), nn.Linear(64, 2).cuda(); optimizer = sgd(head)
@@ -165,17 +108,8 @@ def test_a_mask_that_selects_nothing(lab, mask):
     run.only("cuda-unavailable", says=[f'CUDA_VISIBLE_DEVICES="{mask}"'])
 
 
-@pytest.mark.parametrize(
-    ("built_for", "says"), [(None, "CPU-only build"), ("13.0", "driver is too old")], ids=["cpu-build", "old-driver"]
-)
-def test_cards_that_torch_cannot_use(lab, built_for, says):
-    machine = Machine([Card(0)], driver_cuda=12040, torch_cuda=built_for)
-    run = lab.run(TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=0, machine=machine)
-    assert run.only("cuda-unavailable", says=[says]).severity == "critical"
-
-
 def test_no_gpu_is_only_information(lab):
-    run = lab.run(TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=0, machine=Machine(nvml=False))
+    run = lab.run(TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=0, machine=NO_DRIVER)
     assert run.is_healthy()
     assert "no NVIDIA driver" in run.diagnosis.headline
     assert run.diagnosis.devices == []
@@ -201,3 +135,40 @@ def test_the_mask_is_set_too_late(lab):
 )
 def test_a_mask_that_does_no_harm(lab, setup, gpus):
     assert lab.run(TRAIN.format(setup, "'cuda'"), gpus=gpus).is_healthy()
+
+
+def test_a_cpu_build_beside_a_gpu(lab):
+    run = lab.run(TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=0, machine=Machine([Card(0)]))
+    assert run.only("cuda-unavailable", says=["CPU-only build"]).severity == "critical"
+
+
+def test_a_dry_run_shows_host_time_and_claims_nothing_of_a_gpu(lab):
+    source = """
+    def fetch(rows):
+        time.sleep(0.05)  # the hot line
+        return torch.rand(8, 8)
+    net = mlp().cuda(); optimizer = sgd(net)
+    for batch in DataLoader(range(35), collate_fn=fetch):
+        learn(optimizer, net(batch.cuda()))
+    """
+    run = lab.run(source, gpus=1)
+    diagnosis = run.diagnosis
+    assert run.is_healthy()
+    assert diagnosis.host_time.activities["data loading"] > 0.7
+    assert "the hot line" in diagnosis.host_time.lines[0].label
+    gpu = diagnosis.devices[0]
+    assert (gpu.busy_share, gpu.idle_by_cause, gpu.ledger, diagnosis.groups[0].track.utilization) == (None,) * 4
+
+
+def test_a_driver_that_does_not_match_its_library_needs_a_reboot(lab):
+    machine = Machine(nvml_error=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+    run = lab.run(TRAIN.format("time.sleep(0.2)", AUTOMATIC), gpus=0, machine=machine)
+    finding = run.only("cuda-unavailable", says=["Reboot"])
+    assert (finding.severity, "no NVIDIA driver" in str(run.diagnosis)) == ("critical", False)
+
+
+def test_nvml_that_fails_for_another_reason_is_not_called_missing(lab):
+    run = lab.run(
+        TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=0, machine=Machine(nvml_error=pynvml.NVML_ERROR_UNKNOWN)
+    )
+    assert (run.diagnosis.findings, run.diagnosis.not_measured[0].startswith("NVML: it could not start")) == ([], True)

@@ -5,15 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuwatch
+from gpuwatch.capture import cgroups
 from gpuwatch.capture.marks import thin
-from gpuwatch.capture.process import cgroup_cores
 from gpuwatch.capture.redaction import redact, redact_command
 from gpuwatch.ranges import from_ranges, to_ranges
 from gpuwatch.recording import reader
 from gpuwatch.recording.facts import Source
 from gpuwatch.recording.writer import frame
 from support.lab import Lab
-from support.machine import Machine
 from support.replay import replay
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -29,7 +28,7 @@ for rows in DataLoader(torch.rand(96, 8), 8):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    run = Lab(tmp_path_factory.mktemp("whole")).run(SCRIPT, machine=Machine())
+    run = Lab(tmp_path_factory.mktemp("whole")).run(SCRIPT)
     return next(run.path.rglob("*.gpuwatch")).read_bytes()
 
 
@@ -80,8 +79,8 @@ def test_any_flipped_bit_is_refused(whole, open_bytes, where, bit):
 
 
 def test_a_newer_or_a_senseless_recording_is_refused(whole, open_bytes):
-    with pytest.raises(gpuwatch.GpuwatchError, match=r"format 2 .* upgrade"):
-        open_bytes(whole.replace(b"recording 1\n", b"recording 2\n"))
+    with pytest.raises(gpuwatch.GpuwatchError, match=r"format 3 .* upgrade"):
+        open_bytes(whole.replace(b"recording 2\n", b"recording 3\n"))
     with pytest.raises(gpuwatch.GpuwatchError, match="damaged"):
         open_bytes(whole + frame(b"\x93\x01\x91\x01\x80"))
     unknown_stack = b"\x93\x01\x90\x81\xa6probes\xc4\x15" + bytes(8) + (10**9).to_bytes(4, "little") + bytes(9)
@@ -197,4 +196,4 @@ def test_thinning_keeps_both_ends_of_a_stall(stall):
 def test_the_cgroup_quota(lab, membership, files, cores):
     for name, text in files.items():
         lab.write(text, name, prelude="")
-    assert cgroup_cores(lab.folder, lab.write(membership, "cgroup", prelude="")) == cores
+    assert cgroups.cpu_quota(lab.folder, lab.write(membership, "cgroup", prelude="")) == cores

@@ -7,8 +7,9 @@ import pytest
 
 import gpuwatch
 from gpuwatch.analysis.compare import compare
-from support.lab import CASES, read_cases
-from support.replay import TRACES, read_trace, replay
+from gpuwatch.recording.facts import Tenant, Tenants
+from support.cases import CASES, read_cases
+from support.replay import START, TRACES, read_trace, replay
 
 NAMES = sorted(path.name.removesuffix(".json.gz") for path in TRACES.glob("*.json.gz"))
 FAULTY = [name for name in NAMES if f"{name}.fixed" in NAMES]
@@ -96,3 +97,10 @@ def test_respawns_show_as_stalls_on_the_timeline(diagnose):
 def test_a_run_compared_with_itself_shows_no_gain(diagnose):
     comparison = compare(diagnose("item_per_element.fixed"), diagnose("item_per_element.fixed"))
     assert comparison.headline == "No finding changed. Throughput is the same, within the noise."
+
+
+def test_an_idle_neighbour_leaves_the_busy_share_as_it_was(diagnose, tmp_path):
+    tenants = Tenants(time=START, card=0, tenants=[Tenant(1, 2 << 30, ours=True), Tenant(99, 1 << 29, ours=False)])
+    diagnosis = gpuwatch.load(replay("slow_dataset", tmp_path, tenants)).diagnosis
+    assert diagnosis.devices[0].busy_share == diagnose("slow_dataset").devices[0].busy_share
+    assert [(each.id, each.severity) for each in diagnosis.findings[1:]] == [("other-process", "info")]

@@ -39,6 +39,7 @@ _LIBRARY = [
     (re.compile(pattern), activity)
     for pattern, activity in (
         (r"torch/_dynamo/convert_frame|torch/_inductor/(compile_fx|codecache|async_compile)", A.COMPILING),
+        (r"torch/_inductor/cudagraph_trees.py:(\w+\.)?(record_function|run_eager)$", A.COMPILING),
         (r"torch/utils/data/|/torchdata/|/webdataset/|/utilities/combined_loader|/loops/fetchers", A.DATA_LOADING),
         (r"torch/serialization.py:_?(legacy_)?save|/safetensors/.*:save|torch/distributed/checkpoint/", A.SAVING),
         (r":(\w+\.)?_?(save_checkpoint|save_pretrained|save_state|save_model)$", A.SAVING),

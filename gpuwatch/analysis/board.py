@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from gpuwatch.recording.facts import Context, Tenant, Tenants
 from gpuwatch.recording.reader import Table
 
 _LONGEST_SAMPLE = 2.0  # a reading speaks for at most this many seconds before it
+
+
+class OthersWork(NamedTuple):
+    share: float  # of the time
+    when: Literal["during", "before", "after"]  # this run, as it was measured
 
 
 @dataclass(eq=False)
@@ -32,6 +38,7 @@ class Board:
     seen_by: dict[Program, int] = field(default_factory=dict)  # with their CUDA index for it
     read_by: list[tuple[Program, int]] = field(default_factory=list)  # with their NVML index for it
     others: list[Tenant] = field(default_factory=list)  # programs outside this run that hold it
+    others_work: OthersWork | None = None  # only if they were seen to use it
 
     @property
     def label(self) -> str:
@@ -73,6 +80,10 @@ class Board:
     @cached_property
     def readings(self) -> Table:
         return self._rows("readings")
+
+    @cached_property
+    def use_by_process(self) -> Table:
+        return self._rows("use_by_process")
 
     @cached_property
     def utilization(self) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from gpuwatch.errors import GpuwatchError
+from gpuwatch.recording import sources
 
 # The ids that can say why a whole GPU got little or no work.
 PLACEMENT = (
@@ -46,7 +47,27 @@ IDS = (
     "straggler",
     "communication-bound",
     "hang",
+    "killed",
 )
+
+
+_WHERE_IT_RAN = (sources.MODULES, sources.MODULE_COUNTS, sources.WRAPPERS, sources.DEVICES)
+_NEEDS = {
+    **dict.fromkeys((*PLACEMENT, "gather-imbalance", "stray-context"), _WHERE_IT_RAN),
+    **dict.fromkeys(("cuda-unavailable", "mask-too-late"), (sources.DEVICES, sources.CUDA_SETTINGS)),
+    **dict.fromkeys(("input-starved", "worker-respawn", "cpu-limited"), (sources.LOADERS, sources.CPU_USE)),
+    "other-process": (sources.DEVICES,),
+    "launch-bound": (sources.MODULES,),
+    "ranks-same-data": (*_WHERE_IT_RAN, sources.COLLECTIVES),
+    "gradients-not-synced": (*_WHERE_IT_RAN, sources.COLLECTIVES, sources.GRADIENT_SYNC),
+    "straggler": (sources.COLLECTIVES,),
+    "communication-bound": (sources.COLLECTIVES,),
+}
+
+
+def needs(id: str) -> tuple[str, ...]:
+    """The sources without which a finding could be wrong, since it rests on what they did not see."""
+    return (sources.CAPTURE, *_NEEDS.get(id, ()))
 
 
 def known_ids(names: Iterable[str]) -> frozenset[str]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.model import BusyChange, Comparison, Diagnosis, Finding, Group, Pace
 from gpuwatch.analysis.pace import speedup_without
 
+_SAME_MODEL = 1 / 3  # of the layers in common
+
 
 def compare(before: Diagnosis, after: Diagnosis) -> Comparison:
     old, new = _faults(before), _faults(after)
     # A finding that the second run had no way to show is not fixed.
-    could_show = {each.id for each in old.values() if _could_show(each, before, after)}
-    fixed = [finding for id, finding in old.items() if id not in new and id in could_show]
-    unjudged = [id for id in old if id not in new and id not in could_show]
+    gone = {id: _why_not_shown(finding, before, after) for id, finding in old.items() if id not in new}
+    fixed = [old[id] for id, why in gone.items() if not why]
     reasons = _not_comparable(before, after)
     speedup = interval = None
     if before.pace and after.pace and not reasons:
@@ -31,7 +33,8 @@ def compare(before: Diagnosis, after: Diagnosis) -> Comparison:
         speedup=speedup,
         speedup_range=interval,
         predicted_speedup=speedup_without(saved) if saved else None,
-        not_comparable=reasons + [f"The second run could not have shown `{id}`." for id in unjudged],
+        unchecked=[old[id] for id, why in gone.items() if why],
+        not_comparable=reasons + [f"The second run could not show `{id}`: {why}." for id, why in gone.items() if why],
     )
     comparison.headline = _headline(comparison)
     return comparison
@@ -41,14 +44,34 @@ def _faults(diagnosis: Diagnosis) -> dict[str, Finding]:
     return {finding.id: finding for finding in reversed(diagnosis.findings) if finding.severity != "info"}
 
 
-def _could_show(finding: Finding, before: Diagnosis, after: Diagnosis) -> bool:
-    if after.crash and not finding.explains_crash:
-        return False
+def _why_not_shown(finding: Finding, before: Diagnosis, after: Diagnosis) -> str | None:
+    """None if the second run would have shown the finding, had its cause still been there."""
+    ends_the_run = finding.explains_crash or finding.id == "hang"
+    if after.unjudged:
+        return "it could not be judged"
+    if _different_models(before, after):
+        return "it trained another model"
+    if after.crash and not ends_the_run:
+        return "it crashed"
+    if ends_the_run and after.outcome != "finished" and after.steps <= before.steps:
+        return "it ended before it came as far as the first"
+    if before.layers and not after.layers:
+        return "it ran no model"
     if finding.id == "straggler":
-        return after.pace is not None and bool(after.ranks)
+        return None if after.pace and after.ranks else "it did not time several ranks"
     if finding.share is not None:
-        return any(gpu.busy_share is not None for gpu in after.devices)
-    return any(gpu.state != "hidden" for gpu in after.devices) or not before.devices
+        timed = any(gpu.busy_share is not None and gpu.state == "working" for gpu in after.devices)
+        return None if timed else "it did not time a GPU"
+    return None if any(gpu.state != "hidden" for gpu in after.devices) or not before.devices else "it had no GPU"
+
+
+def _different_models(before: Diagnosis, after: Diagnosis) -> bool:
+    """A fix may change a few layers, or the precision of all of them. FSDP may also flatten their parameters."""
+    old = Counter(before.layers)
+    if not before.layers or not after.layers or any("FullySharded" in kind for kind, _ in before.layers + after.layers):
+        return False
+    scaled = (Counter((kind, round(size * factor)) for kind, size in after.layers) for factor in (1, 2, 0.5))
+    return all((old & new).total() < _SAME_MODEL * (old | new).total() for new in scaled)
 
 
 def _not_comparable(before: Diagnosis, after: Diagnosis) -> list[str]:
@@ -57,12 +80,7 @@ def _not_comparable(before: Diagnosis, after: Diagnosis) -> list[str]:
         reasons.append("A dry run on virtual GPUs says nothing about speed.")
     elif cards := _differing([{gpu.name for gpu in run.devices if gpu.state != "hidden"} for run in (before, after)]):
         reasons.append(f"The runs had different hardware: {cards}.")
-    trained = [{row.kind for row in run.module_map.rows if row.cells and not row.wrapper} for run in (before, after)]
-    if (
-        all(trained)
-        and len(trained[0] & trained[1]) < len(trained[0] | trained[1]) / 3
-        and "OptimizedModule" not in trained[0] | trained[1]
-    ):
+    if _different_models(before, after):
         reasons.append("The runs trained different models.")
     for name, run in (("first", before), ("second", after)):
         if run.pace is None and not run.virtual:
@@ -107,14 +125,29 @@ def _busy_changes(before: Diagnosis, after: Diagnosis) -> list[BusyChange]:
     return [change(group) for group in wider.groups if group.typical.state != "hidden"]
 
 
+def _how_the_runs_ended(comparison: Comparison) -> str:
+    before, after = comparison.before, comparison.after
+    if after.crash:
+        return f"The second run {words.how_it_ended(after.crash)}{words.at(after.crash.location)}."
+    if after.unjudged:
+        return f"The second run cannot be judged. {after.unjudged[0]}"
+    if _different_models(before, after):
+        return "The runs trained different models."
+    if before.crash and after.outcome == "finished":
+        return "The first run crashed, and the second finished."
+    return "The first run cannot be judged." if before.unjudged else ""
+
+
 def _headline(comparison: Comparison) -> str:
     changes = {"fixed": comparison.fixed, "still there": comparison.remaining, "new": comparison.new}
+    changes["not checked"] = comparison.unchecked
     parts = [
         f"{words.listing(f'`{each.id}`' for each in findings)} {words.agreeing(len(findings), 'is', 'are')} {state}"
         for state, findings in changes.items()
         if findings
     ]
-    text = "; ".join(parts) or "No finding changed"
+    text = " ".join(filter(None, (_how_the_runs_ended(comparison), "; ".join(parts)))).removesuffix(".")
+    text = text or "No finding changed"
     speedup, interval = comparison.speedup, comparison.speedup_range
     if speedup is None:
         return f"{text}. The runs' speeds are not comparable."

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.gaps import gaps
 from gpuwatch.analysis.job import Job
 from gpuwatch.analysis.ledger import OTHER_GPU
 from gpuwatch.analysis.model import Diagnosis, Finding, Gpu, Group, Span
@@ -51,7 +52,10 @@ def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = 
         ignored=sorted({finding.id for finding in everything} & set(ignore)),
         devices=list(devices.values()),
         groups=groups,
-        crash=circumstances.crash(job),
+        crash=circumstances.crash(evidence),
+        unjudged=gaps(evidence),
+        steps=evidence.steps(evidence.lead) if evidence.lead else 0,
+        layers=_layers(evidence),
         pace=find_pace(lead, job.world) if lead else None,
         host_time=flames.host_time(lead) if lead and not evidence.accounts else None,
         ranks=circumstances.ranks(evidence),
@@ -62,11 +66,16 @@ def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = 
         hosts=circumstances.hosts(job),
         not_measured=circumstances.not_measured(evidence),
     )
-    diagnosis.headline = headline(diagnosis, devices)
+    diagnosis.headline = headline(evidence, diagnosis, devices)
     for board, gpu in devices.items():
         if gpu.finding and gpu.sentence in diagnosis.headline:
             gpu.sentence = gpus.what_it_did(evidence, board)
     return diagnosis
+
+
+def _layers(evidence: Evidence) -> list[tuple[str, int]]:
+    modules = evidence.lead.modules.values() if evidence.lead else ()
+    return [(module.kind, module.parameter_bytes) for module in modules if module.parameter_bytes]
 
 
 def _training_span(evidence: Evidence, finding: Finding) -> Span | None:

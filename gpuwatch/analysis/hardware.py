@@ -17,7 +17,9 @@ class Hardware:
         self._boards: dict[tuple[str, str], Board] = {}
         self._cards: dict[str, list[Board]] = defaultdict(list)
         self._visible: dict[Program, dict[int, Board]] = {}
+        self._readers: dict[str, list[Program]] = defaultdict(list)
         for each in job.everyone:
+            self._readers[each.host] += [each] if each.log.all(Card) else []
             for index in range(each.process.virtual_gpus):
                 self._add_card(each, Card(id=index, uuid=virtual_uuid(index), name="Virtual GPU"))
             for card in each.log.all(Card):
@@ -35,7 +37,7 @@ class Hardware:
             _number(boards)
             for board in boards:
                 board.several_hosts = len(by_host) > 1
-                board.others = find_neighbours(board, pids[host], job.seconds)
+                board.others, board.others_work = find_neighbours(board, pids[host], job.seconds)
         hosts = {host: order for order, host in enumerate(dict.fromkeys(p.host for p in job.programs + job.everyone))}
         self.boards = sorted(
             self._boards.values(), key=lambda b: (hosts[b.host], b.hidden, b.card_index if b.hidden else b.number)
@@ -54,8 +56,15 @@ class Hardware:
 
     def expected(self, program: Program) -> list[Board]:
         """What the process's mask selects, if CUDA numbers the cards as nvidia-smi does."""
-        own = [self._boards[program.host, card.uuid] for card in program.log.all(Card)]
-        return select(mask_of(program), own or self.cards(program.host))
+        return select(mask_of(program), self._listed_for(program))
+
+    def _listed_for(self, program: Program) -> list[Board]:
+        """Slurm may show each task only its own cards, and NVML then numbers them from 0 in every task."""
+        task = program.process.environment.get("SLURM_PROCID")
+        readers = [each for each in self._readers[program.host] if each.process.environment.get("SLURM_PROCID") == task]
+        reader = program if program.log.all(Card) else readers[0] if readers else None
+        cards = [self._boards[program.host, card.uuid] for card in reader.log.all(Card)] if reader else []
+        return cards or self.cards(program.host)
 
     def _add_card(self, reader: Program, card: Card) -> Board:
         key = reader.host, card.uuid

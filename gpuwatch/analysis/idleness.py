@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuwatch.analysis.activities import Activity
+from gpuwatch.analysis.activities import LAUNCHING, Activity
 from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.samples import GIL_HELD, Samples
+from gpuwatch.recording.sources import QUEUE
 
 _BLOCK_SECONDS = 20.0
 _MOST_OVERSTATED = 0.25  # by NVML; with a wider gap, work ran where the probe did not look
@@ -24,15 +25,15 @@ def bit(samples: Samples, column: str, index: int) -> np.ndarray:
 
 
 def idle_seconds(samples: Samples, board: Board) -> np.ndarray | None:
-    """None if this GPU's queue was not probed."""
+    """None if this GPU's queue was not probed, or if it says nothing and NVML cannot stand in."""
     index = board.seen_by[samples.program]
     asked = bit(samples, "asked", index)
-    if not asked.any() or asked[samples.steady].sum() < samples.steady.sum() / 2:
+    if QUEUE in samples.program.failures or not asked.any() or asked[samples.steady].sum() < samples.steady.sum() / 2:
         return None
     empty, seconds = bit(samples, "empty", index), samples.seconds
     idle = seconds * empty
-    if board.others:  # NVML counts their work too
-        return idle
+    if board.others_work:  # NVML counts that work too
+        return idle if (asked & ~empty)[samples.steady].mean() >= _NEVER_FILLS else None
 
     blocks = (samples.time // _BLOCK_SECONDS).astype(np.int64).clip(0) * len(Phase) + samples.phase
 
@@ -46,14 +47,17 @@ def idle_seconds(samples: Samples, board: Board) -> np.ndarray | None:
     length, by_queue = total(seconds), total(idle)
     by_nvml = np.where(covered > length / 2, length * (1 - fraction(busy, covered)), by_queue)
     unseen = np.where(samples.late > GIL_HELD, np.minimum(samples.late, seconds), 0)
-    lowest, highest = by_queue - total(unseen * empty), by_queue + total(unseen * ~empty)
-    blind = (by_queue > (1 - _NEVER_FILLS) * length) | (lowest - by_nvml > _MOST_OVERSTATED * length)
+    # While the host launches, a probe gets the GIL just before a launch, when the queue is at its emptiest.
+    launching = np.where(np.isin(samples.activity, LAUNCHING), seconds, unseen)
+    lowest, highest = by_queue - total(launching * empty), by_queue + total(unseen * ~empty)
+    beyond = by_queue - total(unseen * empty) - by_nvml
+    blind = (by_queue > (1 - _NEVER_FILLS) * length) | (beyond > _MOST_OVERSTATED * length)
     target = np.clip(by_nvml, np.where(blind, 0, lowest), highest)
 
     idle = idle + unseen * ~empty * fraction(target - by_queue, highest - by_queue)[blocks]
     # What NVML saw busy is taken first from where the host most likely just waited for the GPU.
     waits_for_gpu = (samples.activity == Activity.READING_VALUES) | samples.just_after
-    for doubtful in (unseen * waits_for_gpu, unseen, seconds * waits_for_gpu, seconds):
+    for doubtful in (unseen * waits_for_gpu, unseen, launching, seconds * waits_for_gpu, seconds):
         doubtful = np.minimum(doubtful, idle)
         idle = idle - doubtful * fraction(total(idle) - target, total(doubtful))[blocks]
     return idle.astype(np.float32)

@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Literal
+from signal import SIGINT
+from typing import Literal, NamedTuple
 
 from gpuwatch.analysis.clocks import clock_offsets, remove_drift
 from gpuwatch.analysis.program import Program
 from gpuwatch.errors import GpuwatchError
-from gpuwatch.recording.facts import Context, Ended
+from gpuwatch.recording.facts import Context, Ended, Killed
 from gpuwatch.recording.reader import Log
 
 _SILENT_SECONDS = 15.0  # a live process writes every second; a shared file system may lag
-_STOPPING_SIGNALS = (1, 2, 3, 9, 10, 12, 15)
+_SIGNALS = 32
+
+
+class Death(NamedTuple):
+    """A signal that gpuwatch neither sent nor passed on ended a process."""
+
+    signal: int
+    program: Program | None  # None for a process with no recording; for a loader's worker, its parent
+    host: str
+    time: float
+    loader_worker: bool = False
 
 
 class Job:
@@ -40,7 +52,7 @@ class Job:
 
     @cached_property
     def exit_code(self) -> int | None:
-        codes = [ended.exit_code for each in self.launchers for ended in each.log.all(Ended)]
+        codes = [ended.exit_code for each in self.launchers or self.programs for ended in each.log.all(Ended)]
         return next(filter(None, codes), codes[0]) if codes else None
 
     @cached_property
@@ -62,23 +74,56 @@ class Job:
         return None
 
     @cached_property
+    def asked_to_stop(self) -> bool:
+        """By --stop-after, by a signal to the launcher, or by Ctrl-C."""
+        by_launcher = any(ended.stopped for each in self.launchers for ended in each.log.all(Ended))
+        by_ctrl_c = self.exit_code in (-SIGINT, 128 + SIGINT) or any(map(_interrupted, self.scripts))
+        return by_launcher or (by_ctrl_c and (self.crashed is None or any(map(_interrupted, self.programs))))
+
+    @cached_property
+    def death(self) -> Death | None:
+        """The signal that ended the job, unless it only followed another process's exception."""
+        if self.running or self.asked_to_stop or self.exit_code == 0:
+            return None
+        first = min(self._deaths(), key=lambda death: death.time, default=None)
+        crashed = self.crashed
+        # A parent raises because its child was killed, and that exception is no cause of its own.
+        if first and crashed and crashed.raised and not crashed.log.all(Killed):
+            return first if first.time < crashed.at(crashed.raised.time) else None
+        return first
+
+    def _deaths(self) -> Iterator[Death]:
+        for reporter in self.everyone:
+            unended = [each for each in self.programs if each.host == reporter.host and not each.has_ended]
+            first_silent = min(unended, key=lambda each: each.end, default=None)
+            for killed in reporter.log.all(Killed):
+                victim = next((each for each in unended if each.process.pid == killed.pid), None)
+                if killed.loader_worker:
+                    victim = reporter
+                elif killed.pid is None and reporter.process.role == "launcher":
+                    victim = first_silent
+                time = reporter.at(killed.time) if victim is None or killed.loader_worker else victim.end
+                yield Death(killed.signal, victim, reporter.host, time, killed.loader_worker)
+            ended = reporter.log.last(Ended) if reporter.process.role == "launcher" else None
+            code = (ended and ended.exit_code) or 0
+            # A shell gives 128 and the signal's number. So may a script, but that one closes its recording.
+            if code < 0 or (128 < code < 128 + _SIGNALS and first_silent):
+                yield Death(-code if code < 0 else code - 128, first_silent, reporter.host, reporter.end)
+
+    @cached_property
     def outcome(self) -> Literal["finished", "running", "crashed", "stopped"]:
         if self.running:
             return "running"
-        code = self.exit_code
-        asked_to = any(ended.stopped for each in self.launchers for ended in each.log.all(Ended))
-        by_signal = code is not None and (-code in _STOPPING_SIGNALS or code - 128 in _STOPPING_SIGNALS)
-        if asked_to or by_signal or any(map(_interrupted, self.programs)):
+        if self.asked_to_stop:
             return "stopped"
-        if self.crashed:
+        if self.crashed or self.death or self.exit_code:
             return "crashed"
-        if code is None:
-            return "finished" if all(each.has_ended for each in self.launchers or self.programs) else "stopped"
-        return "finished" if code == 0 else "stopped" if any(map(_interrupted, self.scripts)) else "crashed"
+        ended = self.exit_code == 0 or all(each.has_ended for each in self.launchers or self.programs)
+        return "finished" if ended else "stopped"
 
 
 def _interrupted(program: Program) -> bool:
-    return program.raised is not None and program.raised.kind in ("KeyboardInterrupt", "SignalException")
+    return program.raised is not None and program.raised.kind == "KeyboardInterrupt"
 
 
 def _refuse_mixed_runs(everyone: list[Program], working: list[Program]) -> None:

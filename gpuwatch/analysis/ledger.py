@@ -14,7 +14,7 @@ from gpuwatch.analysis.cores import Cores
 from gpuwatch.analysis.idleness import bit
 from gpuwatch.analysis.phases import PHASE_NAMES, Phase, Phases
 from gpuwatch.analysis.samples import Samples
-from gpuwatch.recording.facts import CPU
+from gpuwatch.recording.facts import CPU, LaunchBlocking
 from gpuwatch.recording.format import ANOMALY_DETECTION
 
 OTHER_GPU = "other-gpu"  # idle while another GPU of the same process works: a matter of placement, not of the host
@@ -105,6 +105,8 @@ def open_account(board: Board, samples: Samples, idle: np.ndarray, waiting: np.n
 
 
 def launches_block(samples: Samples) -> bool:
+    if at_cuda_start := samples.program.log.last(LaunchBlocking):
+        return at_cuda_start.on
     return samples.program.process.environment.get("CUDA_LAUNCH_BLOCKING", "0") not in ("", "0")
 
 
@@ -151,11 +153,20 @@ def shares_by_nvml(board: Board, phases: Phases) -> dict[str, float] | None:
     """For a GPU whose queue was not probed: of steady time, or of the whole run if that had none."""
     covered, busy = board.busy_between(phases.edges)
     steady = phases.kinds == Phase.STEADY
-    rows = steady if covered[steady].sum() else np.ones_like(steady)
+    rows = steady if covered[steady].sum() else phases.kinds != Phase.HUNG
     if not covered[rows].sum():
         return None
     share = min(float(busy[rows].sum() / covered[rows].sum()), 1.0)
     return {model.BUSY: share, model.UNEXPLAINED: 1 - share}
+
+
+def with_hang(shares: dict[str, float], phases: Phases) -> dict[str, float]:
+    """A hang is part of training, and its GPUs compute nothing, whatever NVML reads while they wait in NCCL."""
+    hung = phases.seconds(Phase.HUNG)
+    if not hung:
+        return shares
+    part = hung / (hung + phases.seconds(Phase.STEADY))
+    return {entry: share * (1 - part) for entry, share in shares.items()} | {model.HANG: part}
 
 
 def whole_run(shares: dict[str, float], phases: Phases) -> dict[str, float]:

@@ -9,7 +9,7 @@ from gpuwatch.analysis.model import Diagnosis, Gpu
 
 
 def as_machine(diagnosis: Diagnosis) -> Diagnosis:
-    unavailable = any(finding.id == "cuda-unavailable" for finding in diagnosis.findings)
+    unavailable = bool(diagnosis.unjudged) or any(finding.id == "cuda-unavailable" for finding in diagnosis.findings)
     taken = {device for finding in diagnosis.findings if finding.id == "other-process" for device in finding.devices}
 
     def with_status(gpu: Gpu) -> Gpu:
@@ -21,8 +21,10 @@ def as_machine(diagnosis: Diagnosis) -> Diagnosis:
     besides = f"; {words.count(hidden, 'card is', 'cards are')} hidden" if hidden else ""
     return replace(
         diagnosis,
-        headline=f"torch can use {words.count(usable, 'GPU')}{besides}." if usable else "torch can use no GPU.",
+        headline=next(iter(diagnosis.unjudged), None)
+        or (f"torch can use {words.count(usable, 'GPU')}{besides}." if usable else "torch can use no GPU."),
         devices=list(map(with_status, diagnosis.devices)),
         findings=[replace(finding, location=None) for finding in diagnosis.findings],
         notes=[],
+        unjudged=[],
     )

@@ -18,6 +18,7 @@ BUSY = "busy"
 START_UP = "start-up"
 EVALUATION = "evaluation"
 WIND_DOWN = "wind-down"
+HANG = "hang"
 WAITING_ON_PEERS = "waiting-on-peers"
 UNEXPLAINED = "unexplained"
 
@@ -84,7 +85,7 @@ class Gpu(Struct, kw_only=True):
     name: str
     card_index: int | None  # nvidia-smi's number for it
     ranks: list[int] = []
-    state: Literal["working", "idle", "hidden"]
+    state: Literal["working", "idle", "hidden", "unknown"]  # the last if what ran on it was not recorded
     module_calls: int = 0
     memory_total: int | None = None
     memory_peak: int | None = None  # bytes by NVML; in a dry run, a lower bound from the tensors
@@ -123,7 +124,7 @@ class Group(Struct, kw_only=True):
 
 class Timeline(Struct, kw_only=True):
     times: list[float] = []  # the middle of each bin
-    phases: list[tuple[float, float, str]] = []  # start, end, and START_UP, EVALUATION or WIND_DOWN
+    phases: list[tuple[float, float, str]] = []  # start, end, and START_UP, EVALUATION, WIND_DOWN or HANG
 
 
 class Cell(Struct):
@@ -189,6 +190,8 @@ class Crash(Struct, kw_only=True):
     message: str
     location: Location | None
     rank: int | None = None
+    signal: int | None = None  # then `kind` is its name
+    exit_code: int | None = None
 
 
 class Host(Struct, kw_only=True):
@@ -205,16 +208,19 @@ class Diagnosis(Struct, kw_only=True):
     virtual: bool
     headline: str  # the answer in a sentence
     notes: list[str] = []  # what qualifies it: a dry run, too short to judge timing, missing ranks
+    unjudged: list[str] = []  # why a lack of findings proves nothing about this run; each is a sentence
     findings: list[Finding] = []
     ignored: list[str] = []  # ids that --ignore took out
     devices: list[Gpu] = []
     groups: list[Group] = []
     crash: Crash | None = None
+    steps: int = 0  # how far the run came
     pace: Pace | None = None
     host_time: HostTime | None = None  # only where no GPU's time was measured
     ranks: list[RankRow] = []
     module_map: ModuleMap = field(default_factory=ModuleMap)
     timeline: Timeline = field(default_factory=Timeline)
+    layers: list[tuple[str, int]] = []  # the class and the bytes of each layer with weights, to tell models apart
     hosts: list[Host] = []
     not_measured: list[str] = []  # each says what and why
 
@@ -232,6 +238,7 @@ class Comparison(Struct, kw_only=True):
     fixed: list[Finding]
     remaining: list[Finding]
     new: list[Finding]
+    unchecked: list[Finding] = []  # of the first run, which the second had no way to show
     busy: list[BusyChange]
     speedup: float | None  # achieved, in throughput; None if it was not measured or the runs are not comparable
     speedup_range: tuple[float, float] | None  # 95% interval

@@ -28,10 +28,16 @@ class Phase(IntEnum):
     STEADY = 1
     EVALUATION = 2
     WIND_DOWN = 3
+    HUNG = 4
 
 
 _LOOP_PHASES = (Phase.STEADY, Phase.EVALUATION)
-PHASE_NAMES = {Phase.START_UP: model.START_UP, Phase.EVALUATION: model.EVALUATION, Phase.WIND_DOWN: model.WIND_DOWN}
+PHASE_NAMES = {
+    Phase.START_UP: model.START_UP,
+    Phase.EVALUATION: model.EVALUATION,
+    Phase.WIND_DOWN: model.WIND_DOWN,
+    Phase.HUNG: model.HANG,
+}
 
 
 @dataclass(eq=False)
@@ -64,7 +70,7 @@ class Phases:
         return [(float(self.edges[i]), float(self.edges[i + 1])) for i in np.flatnonzero(self.kinds == phase)]
 
 
-def find_phases(program: Program, job_seconds: float) -> Phases:
+def find_phases(program: Program, job_seconds: float, hung_since: float | None = None) -> Phases:
     steps = _steps(program)
     start, end = _loop_span(program, steps) or (job_seconds, job_seconds)
     if not program.has_ended or program.raised:
@@ -74,6 +80,7 @@ def find_phases(program: Program, job_seconds: float) -> Phases:
         (Phase.WIND_DOWN, [(end, job_seconds)]),
         (Phase.EVALUATION, _evaluations(program, steps, start)),
         (Phase.START_UP, _first_times(program, steps) + _between_cells(program)),
+        (Phase.HUNG, [] if hung_since is None else [(hung_since, job_seconds)]),
     ]
     times = [time for _, spans in layers for span in spans for time in span]
     edges = np.unique(np.clip([0, job_seconds, *times], 0, job_seconds))
@@ -125,7 +132,8 @@ def _loop_span(program: Program, steps: Events | None) -> model.Span | None:
         scores = np.bincount(lines, weights * (lines > 0))
         times = probes["time"][lines == scores.argmax()]
         if scores.max() >= 2 * FEWEST_STEPS and busy[(probes["time"] > times[0]) & (probes["time"] < times[-1])].any():
-            return float(times[0]), float(times[-1])
+            # A loop that has stopped on that very line is no longer running.
+            return float(times[0]), float(min(times[-1], probes["time"][busy][-1]))
     return None
 
 
@@ -179,7 +187,13 @@ def _between_cells(program: Program) -> list[model.Span]:
 
 
 def lasting_recompiles(program: Program, steps: Events | None) -> list[Compile]:
-    recompiles = [each for each in program.log.all(Compile) if each.reason]
+    """Compilations and recordings of CUDA graphs that go on after the warm-up."""
+    compiles = program.log.all(Compile)
+    kinds = [each for each in compiles if each.reason], [each for each in compiles if each.cuda_graph]
+    return [each for again in kinds for each in _unless_they_settle(program, steps, again)]
+
+
+def _unless_they_settle(program: Program, steps: Events | None, recompiles: list[Compile]) -> list[Compile]:
     if steps is None or not recompiles:
         return []
     reached = steps.count_at(np.array([program.at(each.start) for each in recompiles]))

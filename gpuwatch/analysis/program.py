@@ -16,6 +16,7 @@ from gpuwatch.recording.facts import (
     Compile,
     Ended,
     Frame,
+    Missing,
     Module,
     Observation,
     Raised,
@@ -92,6 +93,15 @@ class Program:
     @property
     def has_ended(self) -> bool:
         return self.log.last(Ended) is not None
+
+    @cached_property
+    def failures(self) -> dict[str, str]:
+        """Why each source failed that did."""
+        return {each.what: each.why for each in self.log.all(Missing) if each.failed}
+
+    @property
+    def name_in_job(self) -> str:
+        return f"rank {self.rank}" if self.world > 1 else "the script"
 
     @cached_property
     def rank(self) -> int | None:

@@ -13,7 +13,7 @@ from gpuwatch.analysis.activities import LAUNCHING, Activity, calling_frame, cla
 from gpuwatch.analysis.loops import Loops
 from gpuwatch.analysis.phases import FEWEST_STEPS, Phase, Phases
 from gpuwatch.analysis.program import Program
-from gpuwatch.recording.facts import Frame, Loader
+from gpuwatch.recording.facts import Compile, Frame, Loader
 from gpuwatch.recording.format import ANOTHER_THREAD_SAVES
 
 K = TypeVar("K", bound=Hashable)
@@ -53,6 +53,9 @@ class Samples:
         self.activity[self.just_after] = Activity.OTHER_PYTHON
         self.another_thread_saves = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
         self.activity[self.another_thread_saves] = Activity.SAVING
+        # Compilations are timed. A probe that was due inside one may have got the GIL only after it.
+        compiles = [program.at(time) for each in program.log.all(Compile) for time in (each.start, each.end)]
+        self.activity[np.searchsorted(compiles, self.time - self.late) % 2 == 1] = Activity.COMPILING
         collections = program.log.tables["collections"]
         self.collecting = self.overlap(collections["time"], collections["time"] + collections["seconds"])
 

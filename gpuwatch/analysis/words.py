@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterable, Sequence
 
-from gpuwatch.analysis.model import Location
+from gpuwatch.analysis.model import Crash, Location
 from gpuwatch.ranges import to_ranges
 
 NOT_MEASURED = "not measured"
@@ -80,6 +81,17 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     runs = to_ranges(distinct).split(",")
     shown = [*runs[:6], "..."] if len(runs) > 6 else runs
     return f"{noun if len(distinct) == 1 else noun + 's'} {', '.join(shown)}"
+
+
+def signal_name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
+def how_it_ended(crash: Crash) -> str:
+    """As in "crashed with TypeError"."""
+    if crash.signal:
+        return f"was ended by {crash.kind}"
+    return f"exited with code {crash.exit_code}" if crash.kind == "SystemExit" else f"crashed with {crash.kind}"
 
 
 def sentence(text: str) -> str:

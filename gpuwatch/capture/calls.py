@@ -12,20 +12,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel, parallel_apply
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from gpuwatch.capture import internals
+from gpuwatch.capture.internals import is_replica, own_buffers, own_parameters, submodules, uncompiled
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.strays import Strays
-from gpuwatch.capture.tensors import device_of, first_tensor, is_being_traced, shape_of
-from gpuwatch.capture.tree import Known, Tree, is_replica
+from gpuwatch.capture.tensors import device_of, first_tensor, shape_of, tracing_check
+from gpuwatch.capture.tree import Known, Tree
 from gpuwatch.capture.wrappers import Tracked, Wrappers
 from gpuwatch.recording.facts import NONE, OTHER_DEVICE, Handoff, Site
 
-MODULE_CALL = nn.Module._wrapped_call_impl.__code__
-_REPLICA_THREAD = next(c for c in parallel_apply.__code__.co_consts if getattr(c, "co_name", "") == "_worker")
-_WRAPPER_FORWARDS = (DataParallel.forward.__code__, DistributedDataParallel.forward.__code__)
-_BOUNDARIES = frozenset(map(id, (MODULE_CALL, _REPLICA_THREAD, *_WRAPPER_FORWARDS)))
 _MAX_SITES, _MAX_HANDOFFS = 60_000, 1000
 _IN_UNKNOWN_WRAPPER = -2
 
@@ -48,6 +46,11 @@ class Calls:
     def __init__(self, recorder: Recorder, stacks: Stacks, tree: Tree, wrappers: Wrappers, strays: Strays) -> None:
         self._recorder, self._stacks, self._tree = recorder, stacks, tree
         self._wrappers, self._strays = wrappers, strays
+        internals.require_module_call()
+        self._module_call, self._replica_thread = internals.MODULE_CALL.value.__code__, internals.replica_thread_code()
+        wrapper_forwards = DataParallel.forward.__code__, DistributedDataParallel.forward.__code__
+        self._boundaries = frozenset(map(id, (self._module_call, self._replica_thread, *wrapper_forwards)))
+        self._backward_pass_id, self.is_being_traced = internals.BACKWARD_PASS_ID.value, tracing_check()
         self._thread = _PerThread()
         self._numbers = itertools.count()
         self._handoffs: set[tuple[int, int, bool]] = set()
@@ -61,19 +64,18 @@ class Calls:
     def observe(self, module: nn.Module) -> Known | None:
         """Returns the module's record if this is an outermost call."""
         # Activation checkpointing runs forward again during backward, outside the wrapper and rightly so.
-        if torch._C._current_graph_task_id() != -1 or is_being_traced():
+        if self._backward_pass_id() != -1 or self.is_being_traced():
             return None
         frame: Any = sys._getframe(2)
-        while frame and frame.f_code is not MODULE_CALL:
+        while frame and frame.f_code is not self._module_call:
             frame = frame.f_back
         if frame is None:
             return None
         known, thread = self._tree.know(module), self._thread
         enclosing = self._enclosing(frame, module)
         scope = thread.scopes[id(frame)] = enclosing or Scope(self._stacks.of(frame))
-        names = frame.f_locals
-        args = names["args"]
-        data = args[0] if args and isinstance(args[0], Tensor) else first_tensor((args, names["kwargs"]))
+        args, kwargs = internals.call_arguments(frame)
+        data = args[0] if args and isinstance(args[0], Tensor) else first_tensor((args, kwargs))
         weights = _weights(module)
         device = _device(data, weights, scope)
         if weights is not None and scope.replica_device is not None and not is_replica(module):
@@ -98,7 +100,8 @@ class Calls:
 
     def _holder_of_original(self, module: nn.Module) -> Tracked | None:
         """torch.compile(model.module) bypasses a wrapper too."""
-        return self._tree.know(module._orig_mod).holder if "_orig_mod" in module._modules else None  # type: ignore[arg-type]
+        original = uncompiled(module)
+        return None if original is None else self._tree.know(original).holder
 
     def _new_site(self, known: Known, key: tuple[Any, ...], data: Tensor | None) -> int:
         fields = ("device", "stack", "outermost", "grad", "wrapper", "bypassed", "dropped")
@@ -111,19 +114,19 @@ class Calls:
     def _enclosing(self, frame: FrameType, module: nn.Module) -> Scope | None:
         # Only torch's own frames are asked for their locals: asking the user's would keep its tensors alive.
         outer = frame.f_back
-        while outer and id(outer.f_code) not in _BOUNDARIES:
+        while outer and id(outer.f_code) not in self._boundaries:
             outer = outer.f_back
         if outer is None:
             return None
-        if outer.f_code is _REPLICA_THREAD:
+        if outer.f_code is self._replica_thread:
             tracked = self._wrappers.replicating.get(self._tree.know(module).fact.id)
             stack, wrapper = (tracked.latest_stack, tracked.fact.id) if tracked else (NONE, _IN_UNKNOWN_WRAPPER)
             return Scope(stack, wrapper, torch.cuda.current_device())
-        if outer.f_code is MODULE_CALL and (scope := self._thread.scopes.get(id(outer))):
+        if outer.f_code is self._module_call and (scope := self._thread.scopes.get(id(outer))):
             return scope
         owner = outer.f_locals["self"]
         scope = self._enclosing(outer, owner) or Scope(self._stacks.of(outer))
-        if outer.f_code is MODULE_CALL:
+        if outer.f_code is self._module_call:
             self._thread.scopes[id(outer)] = scope
             return scope
         return scope if is_replica(owner) else scope._replace(wrapper=self._wrappers.of(owner).fact.id)
@@ -132,7 +135,7 @@ class Calls:
         if device >= 0 and device != replica_device:
             callers = []
             while frame := frame.f_back:
-                if frame.f_code is MODULE_CALL:
+                if frame.f_code is self._module_call:
                     callers.append(frame.f_locals["self"])
             self._strays.foreign_layer(module, known, list(filter(is_replica, callers)), replica_device)
 
@@ -153,13 +156,13 @@ class Calls:
 
 def _is_compiled(module: nn.Module) -> bool:
     """Its submodules' calls cannot be seen, so it stands for them."""
-    return "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+    return uncompiled(module) is not None or isinstance(module, torch.jit.ScriptModule)
 
 
 def _weights(module: nn.Module) -> Tensor | None:
     if _is_compiled(module):
         return next(module.parameters(), None)
-    for tensor in module._parameters.values() or module._buffers.values():
+    for tensor in own_parameters(module).values() or own_buffers(module).values():
         if tensor is not None:
             return tensor
     return None
@@ -176,10 +179,10 @@ def _device(data: Tensor | None, weights: Tensor | None, scope: Scope) -> int:
 def _work(module: nn.Module, known: Known, data: Tensor | None) -> float:
     """A rough size of the call, only ever compared with other calls'. A container does none of its own."""
     compiled = _is_compiled(module)
-    if module._modules and not known.fact.parameter_bytes and not compiled:
+    if submodules(module) and not known.fact.parameter_bytes and not compiled:
         return 0.0
     shape = (data is not None and shape_of(data)) or [1]
     if compiled:
         return 1.0 + shape[0] * known.subtree_bytes / 4
     # A container's own parameter, such as a table of positions, is not multiplied with its input.
-    return 1.0 + math.prod(shape) * (1 if len(module._modules) > 1 else known.work_per_element)
+    return 1.0 + math.prod(shape) * (1 if len(submodules(module)) > 1 else known.work_per_element)

@@ -7,17 +7,19 @@ import math
 import os
 import time
 from pathlib import Path
+from typing import Literal
+
+import psutil
 
 from gpuwatch.capture.nvml import Nvml, NvmlUnavailableError
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.recording import folder
+from gpuwatch.recording import folder, sources
 from gpuwatch.recording.facts import Card, Missing, NoDriver, Tenant, Tenants
 from gpuwatch.recording.format import UNKNOWN_REASONS
 
-PROBE = "NVML"
 _EARLY_PERIOD, _EARLY_SECONDS, _PERIOD = 0.25, 10.0, 0.75
-_ABANDONED_SECONDS = 5.0
+_ABANDONED_SECONDS, _AFTERWARDS_SECONDS = 5.0, 1.0
 _TENANT_MEMORY_STEP = 1 << 30
 
 
@@ -28,16 +30,22 @@ class CardSampler:
         self._recorder = recorder
         self._claimed: dict[int, str] = {}
         self._tenants: dict[int, object] = {}
+        self._shared: dict[int, bool] = {}
         self._warned = False
-        recorder.spawn(PROBE, self._run)
+        recorder.spawn(sources.NVML, self._run)
+
+    def wait_beside_other_processes(self) -> None:
+        """For a launcher whose job has ended: what a card does now is the work of whoever else is on it."""
+        if any(self._shared.values()):
+            time.sleep(_AFTERWARDS_SECONDS)
 
     def _run(self) -> None:
         recorder = self._recorder
         try:
             nvml = Nvml(self._missing)
         except NvmlUnavailableError as error:
-            recorder.add(Missing(what=PROBE, why=str(error)))
-            recorder.add(NoDriver(cards_on_bus=_count_cards_on_bus()))
+            recorder.add(Missing(what=sources.NVML, why=str(error)))
+            recorder.add(NoDriver(cards_on_bus=_count_cards_on_bus(), problem=error.problem))
             return
         for fact in (nvml.driver, *nvml.cards):
             recorder.add(fact)
@@ -85,8 +93,17 @@ class CardSampler:
         coarse = sorted((pid, (memory or 0) // _TENANT_MEMORY_STEP) for pid, memory in pairs)
         if coarse != self._tenants.get(card):
             self._tenants[card] = coarse
-            tenants = [Tenant(pid, memory, _descends_from_this_process(pid)) for pid, memory in pairs]
+            desktop = nvml.graphics_pids(card)
+            tenants = [
+                Tenant(pid, memory, _descends_from_this_process(pid), _kind(nvml.process_name(pid), pid in desktop))
+                for pid, memory in pairs
+            ]
+            strangers = [each for each in tenants if not each.ours and each.kind == "compute"]
+            self._shared[card] = self._shared.get(card, False) or (bool(strangers) and len(tenants) > 1)
             self._recorder.add(Tenants(time=now(), card=card, tenants=tenants))
+        # With one process, the card's own utilization says the same.
+        if len(held) > 1 and (use := nvml.use_by_process(card)) is not None:
+            self._recorder.rows["use_by_process"].extend((now(), card, pid, round(use.get(pid, 0))) for pid in held)
 
     def _missing(self, counter: str, why: str, is_fault: bool) -> None:
         if is_fault and not self._warned:
@@ -96,9 +113,11 @@ class CardSampler:
             self._recorder.add(Missing(what=f"NVML's {counter}", why=why))
 
 
-def _descends_from_this_process(pid: int) -> bool | None:
-    import psutil
+def _kind(name: str, draws_graphics: bool) -> Literal["compute", "desktop", "mps-server"]:
+    return "mps-server" if "nvidia-cuda-mps" in name else "desktop" if draws_graphics else "compute"
 
+
+def _descends_from_this_process(pid: int) -> bool | None:
     try:
         return os.getpid() in (pid, *(parent.pid for parent in psutil.Process(pid).parents()))
     except psutil.Error:

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.sources import is_user_file
+from gpuwatch.capture.source_files import is_user_file
 from gpuwatch.capture.stacks import Stacks
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import Choice
 
-PROBE = "choices of device"
 _PASSING_ON = (("torch.cuda", "set_device"), ("torch.nn.modules.module", "to"))
 
 
@@ -31,9 +32,8 @@ def watch_choices(recorder: Recorder, stacks: Stacks) -> None:
             recorder.add(Choice(device=index, stack=stacks.here()))
 
     # Module.to() through its parser: a wrapper around it would take its warnings for its own.
-    for owner, name in ((torch._C._nn, "_parse_to"), (nn.Module, "cuda"), (torch._C, "_cuda_setDevice")):
-        if hasattr(owner, name):
-            watch_calls(recorder, PROBE, owner, name, before=called)
+    for owner, name in (internals.PARSE_TO.slot, (nn.Module, "cuda"), internals.CUDA_SET_DEVICE.slot):
+        watch_calls(recorder, sources.DEVICE_CHOICES, owner, name, before=called)
 
 
 def _index(value: object) -> int | None:

@@ -9,6 +9,7 @@ from collections import deque
 
 from gpuwatch.capture.process import EPOCH_OFFSET
 from gpuwatch.capture.recorder import Recorder, drain
+from gpuwatch.recording import sources
 
 _SHORTEST_PAUSE, _MOST_PER_FLUSH = 0.001, 40
 
@@ -40,4 +41,4 @@ def watch_collections(recorder: Recorder) -> None:
 
     gc.callbacks.append(callback)
     recorder.on_close(remove)
-    recorder.before_flush("garbage collections", collect)
+    recorder.before_flush(sources.GARBAGE_COLLECTIONS, collect)

@@ -1,4 +1,4 @@
-"""Records how much CPU this process and its loader workers use, and what the workers wait for."""
+"""Records the CPU and the memory that this process uses, and what its loader workers do."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import math
 import time
 from typing import Any, NamedTuple
 
+import psutil
+
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
+from gpuwatch.recording import sources
 
 _SHORTEST_PERIOD = 0.2
 
@@ -24,10 +27,12 @@ class CpuUse:
         self._recorder = recorder
         self._workers: dict[int, tuple[float, float]] = {}  # CPU seconds and bytes read, by PID
         self._polled, self._own_seconds = now(), time.process_time()
-        recorder.poll("CPU use", self._poll)
+        self._process = psutil.Process()
+        recorder.poll(sources.CPU_USE, self._poll)
 
-    def follow(self, pid: int) -> None:
-        self._workers.setdefault(pid, (0.0, 0.0))
+    def follow(self, pids: list[int]) -> None:
+        for pid in pids:
+            self._workers.setdefault(pid, (0.0, 0.0))
 
     def _poll(self) -> None:
         elapsed, own = now() - self._polled, time.process_time()
@@ -38,11 +43,10 @@ class CpuUse:
         runnable, on_disk = sum(use.runnable for use in uses), sum(use.on_disk for use in uses)
         row = now(), (own - self._own_seconds) / elapsed, len(uses), cores, runnable, on_disk, read
         self._recorder.rows["cpu"].append(row)
+        self._recorder.rows["resident"].append((now(), self._process.memory_info().rss / 2**20))
         self._polled, self._own_seconds = now(), own
 
     def _since_last_poll(self, pid: int) -> _Use | None:
-        import psutil
-
         seconds_before, read_before = self._workers.pop(pid)
         try:
             worker: Any = psutil.Process(pid)

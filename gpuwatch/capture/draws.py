@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, strided
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.loaders import Followed, Loaders
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.tensors import device_of, named_tensors
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import CPU, Draw
 
-PROBE = "sample indices"
 BATCHES = 4
 _SAMPLED_VALUES, _MAX_ITERATORS = 512, 64
 
@@ -26,10 +26,10 @@ class Draws:
         self._recorder = recorder
         self._indices: dict[int, list[int]] = {}  # by the iterator's id: workers draw before __iter__ returns
         self._taken: Counter[int] = Counter()
-        watch_calls(recorder, PROBE, _BaseDataLoaderIter, "_reset", before=self._restarted)
-        watch_calls(recorder, PROBE, _BaseDataLoaderIter, "__init__", before=self._restarted)
-        watch_calls(recorder, PROBE, _BaseDataLoaderIter, "_next_index", after=self._drawn)
-        loaders.on_batch = recorder.guard(PROBE, self._yielded)
+        watch_calls(recorder, sources.BATCH_CHECKSUMS, *internals.ITERATOR_RESET.slot, before=self._restarted)
+        watch_calls(recorder, sources.BATCH_CHECKSUMS, *internals.ITERATOR_BUILT.slot, before=self._restarted)
+        watch_calls(recorder, sources.BATCH_CHECKSUMS, *internals.NEXT_INDICES.slot, after=self._drawn)
+        loaders.on_batch = recorder.guard(sources.BATCH_CHECKSUMS, self._yielded)
 
     def _restarted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if len(self._indices) > _MAX_ITERATORS:
@@ -45,11 +45,11 @@ class Draws:
     def _yielded(self, followed: Followed, iterator: Any, batch: Any) -> None:
         loader = followed.fact.id
         number, drawn = self._taken[loader], self._indices.get(id(iterator), [])
-        if number < BATCHES and iterator._num_yielded <= len(drawn):
+        if number < BATCHES and (yielded := internals.batches_yielded(iterator)) <= len(drawn):
             self._taken[loader] += 1
             tensors = named_tensors(dict(batch) if isinstance(batch, Mapping) else batch)
             contents = [_contents(tensor) for _, tensor in tensors]
-            indices = drawn[iterator._num_yielded - 1]
+            indices = drawn[yielded - 1]
             self._recorder.add(Draw(loader=loader, number=number, indices=indices, contents=contents))
 
 

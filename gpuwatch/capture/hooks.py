@@ -17,15 +17,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.calls import Calls
 from gpuwatch.capture.marks import Counter, Marks
 from gpuwatch.capture.patches import as_hook, quietly, replace
-from gpuwatch.capture.peek import PEEKED, Model, Peek
+from gpuwatch.capture.peek import Model, Peek
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder, drain
 from gpuwatch.capture.stacks import Stacks
-from gpuwatch.capture.tensors import is_being_traced
-from gpuwatch.capture.tree import PROBE, Known
+from gpuwatch.capture.tree import Known
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import Observation
 
 FIRST_WINDOW_CALLS = 3000
@@ -47,16 +48,16 @@ class Hooks:
         self._lock = threading.RLock()
         self._random = random.Random()  # the script's generator is not ours to advance
         self._counters: dict[Known, dict[bool, Counter]] = defaultdict(dict)  # shared by a model's rebuilds
-        self._peek = Peek(quietly(recorder, PROBE, self._peeked))
+        self._peek = Peek(quietly(recorder, sources.MODULES, self._peeked))
         self._models = self._peek.models
         self._peeked_classes: set[type] = set()
-        self._hook = as_hook(recorder, PROBE, self._observe)
+        self._hook = as_hook(recorder, sources.MODULES, self._observe)
         self._handle: Any = None
         self._calls_left = 0
         self._prompts = 0
         self._by_schedule = False
         self._open_since = self._accounted_until = self._next_window = now()
-        recorder.before_flush("counts of module calls", self._tick)
+        recorder.before_flush(sources.MODULE_COUNTS, self._tick)
         recorder.on_close(self._switch_off)
 
     def start(self) -> None:
@@ -76,7 +77,7 @@ class Hooks:
                 self._switch_off()
                 self._observation.compiled = True
                 self._recorder.update(self._observation)
-                replace(self._recorder, nn.Module, PEEKED, self._peek)
+                replace(self._recorder, nn.Module, self._peek.name, self._peek)
                 self._peek.everything = self._calls_left > 0
 
     def _window_calls(self) -> int:
@@ -84,7 +85,7 @@ class Hooks:
 
     def _open(self, calls: int, by_schedule: bool = False) -> None:
         with self._lock:
-            if self._calls_left <= 0 and not self._recorder.closed and PROBE not in self._recorder.failed:
+            if self._calls_left <= 0 and not self._recorder.closed and sources.MODULES not in self._recorder.failed:
                 self._calls.forget_frames()
                 self._by_schedule, self._open_since = by_schedule, now()
                 if self._observation.compiled:
@@ -157,7 +158,7 @@ class Hooks:
         for key, model in list(self._models.items()):
             if model.reference() is None:
                 self._models.pop(key, None)
-        is_model = known.subtree_bytes and (module._modules or known.parent is None)
+        is_model = known.subtree_bytes and (internals.submodules(module) or known.parent is None)
         if not is_model or id(module) in self._models or len(self._models) >= _MAX_MODELS:
             return
         model = self._models[id(module)] = Model(weakref.ref(module), known, self._counters[known])
@@ -165,13 +166,13 @@ class Hooks:
         kind = next(each for each in type(module).__mro__ if not _is_made_per_instance(each))
         if kind not in self._peeked_classes and kind is not nn.Module and not self._observation.compiled:
             self._peeked_classes.add(kind)
-            replace(self._recorder, kind, PEEKED, self._peek)
+            replace(self._recorder, kind, self._peek.name, self._peek)
         self._mark(model)
 
     def _mark(self, model: Model) -> None:
         grad, fact = torch.is_grad_enabled(), model.known.fact
         if grad not in model.counters:
-            if is_being_traced():
+            if self._calls.is_being_traced():
                 return
             kind, stack = "forward" if grad else "no-grad", self._stacks.here()
             model.counters[grad] = self._marks.counter(kind=kind, label=fact.kind, stack=stack, owner=fact.id)

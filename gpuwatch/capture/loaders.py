@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset
-from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+from torch.utils.data.dataloader import DataLoader
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.cpu import CpuUse
 from gpuwatch.capture.identities import Identities
 from gpuwatch.capture.marks import Counter, Marks
@@ -19,9 +20,9 @@ from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import device_of, named_tensors
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, Loader
 
-PROBE = "data loaders"
 _REMEMBERED_DATASETS = 256
 
 
@@ -33,17 +34,18 @@ class Followed:
 
 
 class Loaders:
-    def __init__(self, recorder: Recorder, stacks: Stacks, marks: Marks) -> None:
+    def __init__(self, recorder: Recorder, stacks: Stacks, marks: Marks, cpu: CpuUse | None) -> None:
         self._recorder, self._stacks, self._marks = recorder, stacks, marks
         self._loaders: Identities[Followed] = Identities()
         self._iterators: dict[int, tuple[weakref.ref[Any], Followed]] = {}
         self._built_at: dict[int, int] = {}  # by the dataset's id
         self._numbers = itertools.count()
-        self._cpu = CpuUse(recorder)
+        self._cpu = cpu
         self.on_batch: Callable[[Followed, Any, Any], object] | None = None
-        watch_calls(recorder, PROBE, DataLoader, "__init__", after=self._built)
-        watch_calls(recorder, PROBE, DataLoader, "__iter__", before=self._epoch_begins, after=self._iterating)
-        watch_calls(recorder, PROBE, _BaseDataLoaderIter, "__next__", after=self._yielded)
+        internals.require_loader_attributes()
+        watch_calls(recorder, sources.LOADERS, DataLoader, "__init__", after=self._built)
+        watch_calls(recorder, sources.LOADERS, DataLoader, "__iter__", before=self._epoch_begins, after=self._iterating)
+        watch_calls(recorder, sources.LOADERS, *internals.NEXT_BATCH.slot, after=self._yielded)
 
     def _of_iterator(self, iterator: Any) -> Followed | None:
         entry = self._iterators.get(id(iterator))
@@ -89,8 +91,8 @@ class Loaders:
         if followed := self._loaders.find(args[0]):
             alive = {key: entry for key, entry in list(self._iterators.items()) if entry[0]() is not None}
             self._iterators = alive | {id(iterator): (weakref.ref(iterator), followed)}
-            for worker in getattr(iterator, "_workers", ()):
-                self._cpu.follow(worker.pid)
+            if self._cpu:
+                self._cpu.follow(internals.worker_pids(iterator))
 
     def _yielded(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any) -> None:
         followed = self._of_iterator(args[0])

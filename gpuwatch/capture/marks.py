@@ -9,6 +9,7 @@ from typing import Any
 
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder, drain
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import Series
 
 _MAX_SERIES = 512
@@ -31,8 +32,9 @@ class Marks:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._counters: list[Counter] = []
+        self.latest = now()  # of the marks that were flushed
         self.on_new_series: list[Callable[[Series], object]] = []
-        recorder.before_flush("steps", self._flush)
+        recorder.before_flush(sources.STEPS, self._flush)
 
     def counter(self, **details: Any) -> Counter:
         counter = Counter(Series(id=len(self._counters), **details))
@@ -54,6 +56,7 @@ class Marks:
                 rows = ((times[i], counter.fact.id, (counter.flushed + i + 1) % 2**32) for i in thin(times, keep))
                 self._recorder.rows["marks"].extend(rows)
                 counter.flushed += len(times)
+                self.latest = max(self.latest, times[-1])
 
 
 def thin(times: list[float], keep: int) -> list[int]:

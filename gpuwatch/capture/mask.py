@@ -1,4 +1,4 @@
-"""Records when CUDA reads CUDA_VISIBLE_DEVICES, and every change to it after that."""
+"""Records CUDA's environment variables at the time when CUDA reads them, and later changes to the visible devices."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.redaction import redact
-from gpuwatch.capture.sources import is_user_file
+from gpuwatch.capture.source_files import is_user_file
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.device_mask import MASK_VARIABLE
-from gpuwatch.recording.facts import NONE, MaskChange, MaskRead
+from gpuwatch.recording import sources
+from gpuwatch.recording.facts import NONE, LaunchBlocking, MaskChange, MaskRead
 
-PROBE = MASK_VARIABLE
 _MAX_CHANGES = 100
-_STARTS_HELPERS = ("torch.utils.", "torch._inductor", "torch._dynamo", "platform", "ctypes", "git", "wandb")
+_STARTS_HELPERS = ("torch.utils.", *internals.HELPER_MODULES, "platform", "ctypes", "git", "wandb")
 
 
 class Mask:
@@ -30,16 +31,18 @@ class Mask:
         self._recorder, self._stacks = recorder, stacks
         self._read = False
         self._latest: MaskChange | None = None
-        if not hasattr(torch._C, "_cuda_getDeviceCount"):  # a build without CUDA
-            return
-        self._count_devices = torch._C._cuda_getDeviceCount
+        self._count_devices = internals.CUDA_DEVICE_COUNT.value
         for name in ("putenv", "unsetenv"):
-            watch_calls(recorder, PROBE, os, name, before=self._changed)
+            watch_calls(recorder, sources.CUDA_SETTINGS, os, name, before=self._changed)
         if torch.cuda.is_initialized():
             self._note_read(NONE)
         else:
-            for name in ("_cuda_getDeviceCount", "_cuda_init"):
-                watch_calls(recorder, PROBE, torch._C, name, after=self._cuda_asked)
+            watch_calls(recorder, sources.CUDA_SETTINGS, *internals.CUDA_DEVICE_COUNT.slot, after=self._cuda_asked)
+            watch_calls(recorder, sources.CUDA_SETTINGS, *internals.CUDA_INIT.slot, after=self._cuda_started)
+
+    def _cuda_started(self, *_: object) -> None:
+        self._cuda_asked()
+        self._recorder.add(LaunchBlocking(on=os.environ.get("CUDA_LAUNCH_BLOCKING", "") not in ("", "0")))
 
     def _cuda_asked(self, *_: object) -> None:
         if not self._read:
@@ -54,9 +57,17 @@ class Mask:
         if os.fsdecode(args[0]) != MASK_VARIABLE:
             return
         if self._latest is None:
-            watch_calls(self._recorder, PROBE, subprocess.Popen, "_execute_child", before=self._child_starts)
-            watch_calls(self._recorder, PROBE, multiprocessing.process.BaseProcess, "start", before=self._child_starts)
-            watch_calls(self._recorder, PROBE, os, "system", before=self._child_starts)
+            watch_calls(
+                self._recorder, sources.CUDA_SETTINGS, subprocess.Popen, "_execute_child", before=self._child_starts
+            )
+            watch_calls(
+                self._recorder,
+                sources.CUDA_SETTINGS,
+                multiprocessing.process.BaseProcess,
+                "start",
+                before=self._child_starts,
+            )
+            watch_calls(self._recorder, sources.CUDA_SETTINGS, os, "system", before=self._child_starts)
         number = min(self._latest.id + 1, _MAX_CHANGES) if self._latest else 0
         mask = redact(os.fsdecode(args[1])) if len(args) > 1 else None
         self._latest = MaskChange(id=number, time=now(), mask=mask, stack=self._stacks.here())

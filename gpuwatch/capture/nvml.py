@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pynvml
 
@@ -13,8 +14,22 @@ from gpuwatch.recording.facts import Card, Driver
 MIB = 2**20
 
 
+Problem = Literal["missing", "mismatch", "other"]
+_MISMATCH = "the NVIDIA driver and its library are of different versions, which a reboot cures"
+_PROBLEMS: dict[object, tuple[Problem, str]] = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: ("missing", "no NVIDIA driver was found"),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: ("missing", "no NVIDIA driver was found"),
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: ("mismatch", _MISMATCH),
+}
+# CUDA 14 drops the older name, and drivers before 535 lack the newer one.
+_CLOCK_REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
+
+
 class NvmlUnavailableError(Exception):
-    pass
+    def __init__(self, error: Exception) -> None:
+        other: tuple[Problem, str] = "other", f"it could not start: {error}"
+        self.problem, why = _PROBLEMS.get(getattr(error, "value", None), other)
+        super().__init__(why)
 
 
 class Counters(NamedTuple):
@@ -35,13 +50,13 @@ class Nvml:
         self._unsupported: set[tuple[int, str]] = set()
         self._handles: dict[int, Any] = {}
         self._last_sample: dict[int, int] = {}
+        self._last_use: dict[int, int] = {}
         self._gpm_samples: dict[int, list[Any]] = {}
         try:
             pynvml.nvmlInit()
             count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError as error:
-            no_driver = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-            raise NvmlUnavailableError("no NVIDIA driver was found" if no_driver else str(error)) from None
+        except Exception as error:
+            raise NvmlUnavailableError(error) from None
         self.driver = Driver(
             version=self._ask(-1, "the driver's version", lambda _: pynvml.nvmlSystemGetDriverVersion()),
             cuda=self._ask(-1, "the driver's CUDA version", lambda _: pynvml.nvmlSystemGetCudaDriverVersion()),
@@ -61,7 +76,7 @@ class Nvml:
             ask(card, "memory", lambda handle: _memory(handle).used / MIB),
             ask(card, "power", lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
             ask(card, "clocks", lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
-            ask(card, "throttling", pynvml.nvmlDeviceGetCurrentClocksThrottleReasons),
+            ask(card, "throttling", _clock_reasons),
             ask(card, "SM activity", lambda handle: self._sm_activity(card, handle)),
         )
 
@@ -79,8 +94,8 @@ class Nvml:
         return [(stamp / 1e6, percent) for stamp, percent in fresh]
 
     def processes(self, card: int) -> dict[int, list[int | None]] | None:
-        """Bytes held by PID; None on Windows. Display servers are graphics processes and are not listed."""
-        listed = self._ask(card, "processes", pynvml.nvmlDeviceGetComputeRunningProcesses)
+        """Bytes held by PID, which are None on Windows."""
+        listed = self._ask(card, "processes", lambda handle: pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
         if listed is None:
             return None
         held: dict[int, list[int | None]] = {}
@@ -88,15 +103,39 @@ class Nvml:
             held.setdefault(process.pid, []).append(process.usedGpuMemory)
         return held
 
+    def graphics_pids(self, card: int) -> set[int]:
+        """Desktop programs. On Windows each of them is listed as a compute process too."""
+        listed = _or_none(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handles[card]))
+        return {process.pid for process in listed or ()}
+
+    def process_name(self, pid: int) -> str:
+        return _or_none(lambda: pynvml.nvmlSystemGetProcessName(pid)) or ""
+
+    def use_by_process(self, card: int) -> dict[int, float] | None:
+        """The percent of the time since the last call in which each PID ran kernels. One that ran none is left out."""
+
+        def read(handle: Any) -> dict[int, float]:
+            try:
+                samples = pynvml.nvmlDeviceGetProcessUtilization(handle, self._last_use.get(card, 0))
+            except pynvml.NVMLError as error:
+                if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS):
+                    raise
+                return {}
+            percents = defaultdict(list)
+            for sample in samples:
+                self._last_use[card] = max(self._last_use.get(card, 0), sample.timeStamp)
+                if sample.smUtil <= 100:
+                    percents[sample.pid].append(sample.smUtil)
+            return {pid: sum(each) / len(each) for pid, each in percents.items()}
+
+        return self._ask(card, "use by process", read)
+
     def _open(self, index: int) -> Card | None:
         self._handles[index] = self._ask(index, f"card {index}", lambda _: pynvml.nvmlDeviceGetHandleByIndex(index))
         uuid = self._handles[index] is not None and self._ask(index, "UUID", pynvml.nvmlDeviceGetUUID)
         if not uuid:
             return None
-        try:
-            mig = pynvml.nvmlDeviceGetMigMode(self._handles[index])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-        except pynvml.NVMLError:
-            mig = False
+        mig = _or_none(lambda: pynvml.nvmlDeviceGetMigMode(self._handles[index])[0]) == pynvml.NVML_DEVICE_MIG_ENABLE
         return Card(
             id=index,
             uuid=uuid,
@@ -131,10 +170,10 @@ class Nvml:
             return None
         try:
             return read(self._handles.get(card))
-        except pynvml.NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_NOT_FOUND:  # nothing new since the last call
+        except Exception as error:
+            if getattr(error, "value", None) == pynvml.NVML_ERROR_NOT_FOUND:  # nothing new since the last call
                 return None
-            lacking = _is_lacking(error) or counter == "SM activity"
+            lacking = _is_lacking(error) or counter in ("SM activity", "use by process")
             if lacking:
                 self._unsupported.add((card, counter))
             if counter not in self._reported:
@@ -143,8 +182,25 @@ class Nvml:
             return None
 
 
+def _or_none(read: Callable[[], Any]) -> Any:
+    """For details that many drivers lack, and that no report misses."""
+    try:
+        return read()
+    except Exception:
+        return None
+
+
+def _clock_reasons(handle: Any) -> int:
+    newer, older = _CLOCK_REASONS
+    try:
+        return getattr(pynvml, newer)(handle)
+    except (AttributeError, pynvml.NVMLError_FunctionNotFound):
+        return getattr(pynvml, older)(handle)
+
+
 def _is_lacking(error: Any) -> bool:
-    return error.value in (
+    """pynvml raises other errors than its own where it does not fit the driver, as for a name that it cannot decode."""
+    return not isinstance(error, pynvml.NVMLError) or error.value in (
         pynvml.NVML_ERROR_NOT_SUPPORTED,
         pynvml.NVML_ERROR_NO_PERMISSION,
         pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -156,7 +212,7 @@ def _memory(handle: Any) -> Any:
     """Version 1 counts the driver's reserve as used, so it serves only where the driver has no other."""
     try:
         return pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-    except pynvml.NVMLError as error:
+    except Exception as error:
         if not _is_lacking(error):
             raise
         return pynvml.nvmlDeviceGetMemoryInfo(handle)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.tracebacks import drop_own_frame
 
@@ -16,34 +17,27 @@ After = Callable[[tuple[Any, ...], dict[str, Any], Any], object]
 
 # Dynamo reads this as a constant, so code behind it never reaches a graph.
 is_tracing = torch.compiler.is_dynamo_compiling
-_frames: Any = torch._C._dynamo.eval_frame
 _ABSENT = object()
 
 
 def never_compile(function: Callable[..., Any]) -> None:
     """For a function that compiled code may call between its graphs. What it calls is still compiled."""
-    if hasattr(_frames, "set_code_exec_strategy"):
-        strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
-        _frames.set_code_exec_strategy(function.__code__, strategy)
-    else:
-        _frames.skip_code(function.__code__)
-
-
-def _without_dynamo(function: Callable[..., Any], *args: Any) -> Any:
-    previous = _frames.set_eval_frame(None)
-    try:
-        return function(*args)
-    finally:
-        _frames.set_eval_frame(previous)
-
-
-never_compile(_without_dynamo)
-never_compile(drop_own_frame)
+    internals.skip_compiling(function.__code__)
 
 
 def quietly(recorder: Recorder, probe: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """For all that runs on the script's threads: guarded, and unseen by torch.compile."""
-    return functools.partial(_without_dynamo, recorder.guard(probe, function))
+    guarded, set_eval_frame = recorder.guard(probe, function), internals.SET_EVAL_FRAME.value
+
+    def without_dynamo(*args: Any) -> Any:
+        previous = set_eval_frame(None)
+        try:
+            return guarded(*args)
+        finally:
+            set_eval_frame(previous)
+
+    never_compile(without_dynamo)
+    return without_dynamo
 
 
 def as_hook(recorder: Recorder, probe: str, function: Callable[..., Any]) -> Callable[..., None]:
@@ -83,11 +77,11 @@ def watch_calls(
     name: str,
     before: Before | None = None,
     after: After | None = None,
-    at_end: Callable[[], object] | None = None,
+    failed: Before | None = None,
 ) -> Callable[[], None]:
-    """`after` follows a call that returned; `at_end` follows any."""
+    """`after` follows a call that returned, and `failed` one that raised."""
     original = getattr(owner, name)
-    on_end = at_end and quietly(recorder, probe, at_end)
+    on_error = failed and quietly(recorder, probe, failed)
     on_entry = before and quietly(recorder, probe, before)
     on_return = after and quietly(recorder, probe, after)
 
@@ -104,10 +98,10 @@ def watch_calls(
             return result
         except BaseException as error:
             drop_own_frame(error)
+            if on_error:
+                on_error(args, kwargs)
             raise
-        finally:
-            if on_end:
-                on_end()
 
     never_compile(watched)
+    never_compile(drop_own_frame)
     return replace(recorder, owner, name, watched)

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 
 from torch import is_grad_enabled, nn
 
-from gpuwatch.capture.calls import MODULE_CALL
+from gpuwatch.capture import internals
 from gpuwatch.capture.marks import Counter
 from gpuwatch.capture.patches import is_tracing, never_compile
 from gpuwatch.capture.process import EPOCH_OFFSET
 from gpuwatch.capture.tree import Known
-
-PEEKED = "_compiled_call_impl"
 
 
 class Model(NamedTuple):
@@ -28,7 +26,7 @@ class Model(NamedTuple):
 
 
 class Peek:
-    """Every module call first reads `_compiled_call_impl`. This answers None, as usual, and takes note.
+    """Every module call first reads an attribute that `Module.compile()` sets. This answers None, and takes note.
 
     Unlike a hook it causes no recompile or warning under torch.compile, and it can sit on one class alone.
     """
@@ -36,6 +34,8 @@ class Peek:
     def __init__(self, notify: Callable[[nn.Module], object]) -> None:
         self.models: dict[int, Model] = {}  # by their ids
         self.notify, self.everything = notify, False
+        self.name, self._module_call = internals.COMPILED_CALL.slot[1], internals.MODULE_CALL.value.__code__
+        never_compile(Peek.__get__)
 
     def __get__(self, module: nn.Module | None, owner: type | None = None) -> None:
         if is_tracing():
@@ -48,12 +48,9 @@ class Peek:
                 # Counter.mark(), written out: the guarded way to it costs 1% of a 2 ms step.
                 counter.times.append(perf_counter() + EPOCH_OFFSET)
                 return
-        if module is not None and sys._getframe(1).f_code is MODULE_CALL:
+        if module is not None and sys._getframe(1).f_code is self._module_call:
             self.notify(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle saves the attributes of a class defined in a script."""
         return type(None), ()
-
-
-never_compile(Peek.__get__)

@@ -8,10 +8,10 @@ import socket
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 from gpuwatch import __version__
+from gpuwatch.capture import cgroups
 from gpuwatch.capture.redaction import redact, redact_command
 from gpuwatch.recording.facts import Process
 
@@ -59,7 +59,7 @@ def describe_process(
         notebook=in_notebook(),
         cores=len(cores),
         first_core=min(cores),
-        quota=cgroup_cores(),
+        quota=cgroups.cpu_quota(),
     )
 
 
@@ -73,24 +73,3 @@ def in_notebook() -> bool:
 
 def cell_number(path: str) -> int | None:
     return getattr(_shell().compile, "_filename_map", {}).get(path) if _shell() else None
-
-
-def cgroup_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:
-    """The tightest CPU quota on this process's cgroup or one above it, in cores."""
-    quotas = []
-    for line in _read(membership).splitlines():
-        _, controllers, group = line.split(":", 2)
-        for level in (Path(group), *Path(group).parents):
-            folder = root / controllers / level.relative_to("/")
-            version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-            limit = (_read(folder / "cpu.max") or version_1).split()
-            if limit and limit[0].isdigit():
-                quotas.append(int(limit[0]) / int(limit[1]))
-    return min(quotas, default=None)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -2,92 +2,74 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 import threading
+import weakref
 from typing import Any
 
 import torch
 
+from gpuwatch.capture import internals
+from gpuwatch.capture.cuda_driver import DEFAULT_STREAM, CudaDriver
 from gpuwatch.capture.devices import Devices
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.recorder import Recorder
+from gpuwatch.recording import sources
 from gpuwatch.recording.format import PROBED_DEVICES
 
-PROBE = "the GPU queue"
-_RELAXED_CAPTURE_MODE = 2
-_BLOCKING_STREAM_CAPTURES = 906  # CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 _MAX_SIDE_STREAMS = 4
-
-
-class Driver:
-    """The two calls that torch does not offer."""
-
-    def __init__(self) -> None:
-        # PyDLL keeps the GIL, so the script cannot begin a capture between a check and the query after it.
-        self._library = ctypes.PyDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-
-    def relax_this_thread(self) -> None:
-        """Without this, any query from this thread makes a capture on another thread fail."""
-        if code := self._library.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE))):
-            raise OSError(f"cuThreadExchangeStreamCaptureMode returned {code}")
-
-    def is_capturing(self, stream: int) -> bool:
-        status = ctypes.c_int()
-        code = self._library.cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
-        return bool(status.value) if code == 0 else code == _BLOCKING_STREAM_CAPTURES or stream != 0
 
 
 class Queues:
     def __init__(self, recorder: Recorder, devices: Devices) -> None:
         self._devices = devices
-        self._driver: Driver | None = None
-        self._default: dict[int, Any] = {}
-        self._side: dict[int, dict[int, Any]] = {}
+        self._driver: CudaDriver | None = None
+        self._side_streams: dict[int, list[int]] = {}
         self._asking = threading.Lock()
-        self._capturing = False
-        self._current: int | None = None
-        watch_calls(recorder, PROBE, torch.cuda.CUDAGraph, "capture_begin", before=self._capture_begins)
-        watch_calls(recorder, PROBE, torch.cuda.CUDAGraph, "capture_end", at_end=self._capture_ended)
+        self._captures: list[weakref.ref[Any]] = []  # the graphs that are being captured
+        graph = torch.cuda.CUDAGraph
+        watch_calls(recorder, sources.QUEUE, graph, "capture_begin", self._capture_begins, failed=self._capture_ended)
+        watch_calls(
+            recorder, sources.QUEUE, graph, "capture_end", after=self._capture_ended, failed=self._capture_ended
+        )
 
     def note_current_streams(self) -> None:
         """On the training thread, since each thread has its own current streams."""
-        for index in () if self._capturing else self._devices.with_context:
-            stream = torch.cuda.current_stream(index)
-            known = self._side.get(index, {})
-            # A stream id that torch did not make, an even one, belongs to code that may destroy it at any time.
-            if stream.stream_id % 2 and stream.cuda_stream not in known:
-                self._side[index] = dict([*known.items(), (stream.cuda_stream, stream)][-_MAX_SIDE_STREAMS:])
+        for index in () if self._is_capturing() else self._devices.with_context:
+            stream, known = torch.cuda.current_stream(index), self._side_streams.get(index, [])
+            if internals.is_pooled_stream(stream) and stream.cuda_stream not in known:
+                self._side_streams[index] = [*known, stream.cuda_stream][-_MAX_SIDE_STREAMS:]
 
     def ask(self) -> tuple[int, int]:
         """Two sets of bits: the devices that were asked, and those of them with nothing queued."""
         asked = empty = 0
         with self._asking:
-            for index in () if self._capturing else self._devices.with_context:
+            for index in () if self._is_capturing() else self._devices.with_context:
                 if index < PROBED_DEVICES and (is_empty := self._is_empty(index)) is not None:
                     asked |= 1 << index
                     empty |= is_empty << index
         return asked, empty
 
     def _is_empty(self, index: int) -> bool | None:
-        if self._driver is None:
-            self._driver = Driver()
-            self._driver.relax_this_thread()
-        # A new thread starts on device 0, where going back after a query could create a context.
-        if index != self._current:
-            torch.cuda.set_device(index)
-            self._current = index
-        if self._driver.is_capturing(0):  # a capture that torch did not begin; asking the default stream would end it
+        driver = self._driver = self._driver or CudaDriver()
+        driver.select(index)
+        # A capture that torch did not begin. A query of the default stream would end it.
+        if driver.is_capturing(DEFAULT_STREAM):
             return None
-        if index not in self._default:
-            self._default[index] = torch.cuda.default_stream(index)
-        side = self._side.get(index, {}).items()
-        return self._default[index].query() and all(not self._driver.is_capturing(h) and s.query() for h, s in side)
+        if not driver.is_empty(DEFAULT_STREAM):
+            return False
+        return all(
+            not driver.is_capturing(each) and driver.is_empty(each) for each in self._side_streams.get(index, ())
+        )
 
-    def _capture_begins(self, *_: object) -> None:
-        self._capturing = True
+    def _is_capturing(self) -> bool:
+        return any(graph() is not None for graph in self._captures)
+
+    def _capture_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._captures = [*(graph for graph in self._captures if graph()), weakref.ref(args[0])]
         if self._asking.acquire(timeout=1):  # lets a query in flight end
             self._asking.release()
 
-    def _capture_ended(self) -> None:
-        self._capturing = False
+    def _capture_ended(self, args: tuple[Any, ...], *_: object) -> None:
+        """Once only, since a second capture_begin() fails while the same graph's first capture goes on."""
+        if (graph := weakref.ref(args[0])) in self._captures:
+            self._captures.remove(graph)

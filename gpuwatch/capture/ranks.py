@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.marks import Counter, Marks
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.process import now
@@ -21,14 +21,9 @@ from gpuwatch.capture.reductions import Reducing
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import bytes_of, named_tensors
 from gpuwatch.capture.wrappers import Tracked, Wrappers, ranks_of
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import Rank, Traffic
 
-PROBE = "collectives"
-# Methods of the group, not functions of torch.distributed, which scripts import by name and Dynamo rewrites.
-_COLLECTIVES = """allreduce allreduce_coalesced reduce broadcast barrier monitored_barrier gather scatter
-    allgather _allgather_base all_gather_single reduce_scatter _reduce_scatter_base reduce_scatter_single
-    alltoall alltoall_base all_to_all_single""".split()  # noqa: SIM905
-_POINT_TO_POINT = ("send", "recv")
 # DDP times its first ten backward passes and then each hundredth, and has the result at the next.
 _TIMED_CALLS, _TIMED_EVERY = range(6, 12), 100
 
@@ -48,8 +43,8 @@ class Ranks:
         self._counters: dict[tuple[str, str], Counter] = {}
         self._armed: dict[Tracked, Any] = {}  # the wrappers that the next backward pass reduces for, and their groups
         self._attached = False
-        watch_calls(recorder, PROBE, dist.distributed_c10d, "_update_default_pg", after=self._joined)
-        recorder.guard(PROBE, self._joined)()
+        watch_calls(recorder, sources.COLLECTIVES, *internals.GROUP_JOINED.slot, after=self._joined)
+        self._joined()
 
     def _joined(self, *_: object) -> None:
         if not dist.is_initialized():
@@ -59,14 +54,13 @@ class Ranks:
         if self._attached:
             return
         self._attached = True
-        watch = functools.partial(watch_calls, self._recorder, PROBE)
-        watch(DistributedDataParallel, "_pre_forward", before=self._forward_begins, after=self._forward_prepared)
+        watch = functools.partial(watch_calls, self._recorder, sources.COLLECTIVES)
+        watch(*internals.DDP_PRE_FORWARD.slot, before=self._forward_begins, after=self._forward_prepared)
         if world == 1:
             return
-        watch(DistributedDataParallel, "_sync_buffers", before=self._buffers_sync)
-        # The last thing that backward() does before it runs, and so in no traceback from the backward pass.
-        watch(torch.autograd, "_make_grads", after=self._backward_begins)
-        for name in (*_COLLECTIVES, *_POINT_TO_POINT):
+        watch(*internals.DDP_SYNC_BUFFERS.slot, before=self._buffers_sync)
+        watch(*internals.BACKWARD_STARTS.slot, after=self._backward_begins)
+        for name in (*internals.COLLECTIVES, *internals.POINT_TO_POINT):
             if hasattr(dist.ProcessGroup, name):
                 watch(dist.ProcessGroup, name, before=functools.partial(self._collective, name.strip("_")))
         self._on_join()
@@ -79,7 +73,7 @@ class Ranks:
         self._counters[key].mark()
 
     def _collective(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if name in _POINT_TO_POINT:
+        if name in internals.POINT_TO_POINT:
             self._reducing.exchanged(sys.maxsize, reduces=True)
         else:
             self._arrive(args[0], name)
@@ -98,7 +92,7 @@ class Ranks:
             return
         passes = self._reducing.passes(self._wrappers.of(wrapper)) + 1
         if passes in _TIMED_CALLS or (passes > _TIMED_EVERY and passes % _TIMED_EVERY == 1):
-            timing = wrapper._get_ddp_logging_data()
+            timing = internals.ddp_timers(wrapper)
             if seconds := timing.get("backward_comm_time", 0) / 1e9:
                 overlapped = timing.get("backward_compute_comm_overlap_time", 0) / 1e9
                 size = timing.get("total_parameter_size_bytes", 0)

@@ -13,18 +13,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpuwatch.capture.internals import TorchChangedError
 from gpuwatch.capture.process import now
 from gpuwatch.capture.redaction import redact
 from gpuwatch.errors import say
 from gpuwatch.recording.facts import Ended, Fact, Missing, Process
 from gpuwatch.recording.format import TABLES
+from gpuwatch.recording.sources import STACKS, WRITING
 from gpuwatch.recording.writer import Row, Writer
 
 T = TypeVar("T")
 FLUSH_SECONDS = 1.0
 _EARLY_FLUSHES, _LATER_EVERY = 30, 5
 _JOIN_SECONDS = 1.0
-WRITING = "the recording"
 
 
 class Recorder:
@@ -32,7 +33,8 @@ class Recorder:
         self.run, self.process = run, process
         self.rows: dict[str, deque[Row]] = {name: deque() for name in TABLES}
         self.failed: set[str] = set()
-        self.closed = False
+        self.closed = self.is_last_flush = False
+        self._reasons_said: set[str] = set()
         self._facts: deque[Fact] = deque()
         self._changed: dict[int, Fact] = {}
         self._collectors: list[Callable[[], object]] = []
@@ -82,7 +84,7 @@ class Recorder:
             except Exception as error:
                 if _raised_by_signal_handler(error):
                     raise
-                self.fail(probe, f"{type(error).__name__}: {error}")
+                self.fail(probe, describe_error(error))
                 return None
 
         return guarded
@@ -91,8 +93,14 @@ class Recorder:
         if probe not in self.failed:
             self.failed.add(probe)
             why = redact(why)[:300]
-            self.add(Missing(what=probe, why=f"it failed {now() - self.process.started:.0f} s into the run: {why}"))
-            say(f"{probe} will be incomplete ({why}).")
+            self.add(
+                Missing(
+                    what=probe, why=f"it failed {now() - self.process.started:.0f} s into the run: {why}", failed=True
+                )
+            )
+            if why not in self._reasons_said:
+                self._reasons_said.add(why)
+                say(f"{probe} will be incomplete ({why}). The training is not affected.")
 
     def spawn(self, probe: str, loop: Callable[[], object]) -> None:
         ended = threading.Event()
@@ -121,10 +129,11 @@ class Recorder:
 
         self.spawn(WRITING, keep_flushing)
 
-    def flush(self) -> None:
+    def flush(self, is_last: bool = False) -> None:
         if not self._flushing.acquire(timeout=_JOIN_SECONDS):
             return
         try:
+            self.is_last_flush = is_last
             for collect in self._collectors:
                 collect()
             # Drained in the reverse order of their making, so that no batch refers to a later one.
@@ -140,10 +149,11 @@ class Recorder:
         ended = ended or Ended(time=now())
         self._stopping.set()
         for probe, thread_ended in self._threads:
-            if not thread_ended.wait(_JOIN_SECONDS):
+            # A query of a GPU's queue blocks only while the script itself is stuck in the driver.
+            if not thread_ended.wait(_JOIN_SECONDS) and probe != STACKS:
                 self.fail(probe, "a call did not return")
         self.add(ended)
-        self.flush()
+        self.flush(is_last=True)
         if self.guard(WRITING, self._writer.restore)():
             say(f"{self.run} was deleted during the run; the recording has been put back.")
         self.abandon()
@@ -158,6 +168,10 @@ class Recorder:
     def _write(self, facts: list[Fact], rows: dict[str, list[Row]]) -> None:
         definitions, defining_rows = self.definitions()
         self._writer.write(now(), definitions + facts, rows | defining_rows)
+
+
+def describe_error(error: Exception) -> str:
+    return str(error) if isinstance(error, TorchChangedError) else f"{type(error).__name__}: {error}"
 
 
 def drain(queue: deque[T]) -> list[T]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import Optimizer
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.marks import Counter
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.steps import parameters_of
@@ -19,7 +20,6 @@ from gpuwatch.capture.tensors import bytes_of
 from gpuwatch.capture.wrappers import Tracked
 from gpuwatch.recording.facts import Reductions
 
-PROBE = "gradient reductions"
 _METRIC_BYTES = 256
 
 
@@ -98,13 +98,8 @@ class Reducing:
 
     def _totals(self, wrappers: list[Tracked]) -> _Totals:
         passes = sum(self._passes[wrapper] for wrapper in wrappers)
-        return _Totals(passes, self._reduced_bytes, self._large_exchanges, self._all_collectives() - self._exchanges)
-
-    def _all_collectives(self) -> int:
-        """The backends' own counts, which include what C++ and compiled code launch."""
-        groups: Any = list(dist.distributed_c10d._world.pg_map)
-        backends = {id(b): b for group in groups for b in map(group._get_backend, group._device_types)}
-        return sum(backend._get_sequence_number_for_group() for backend in backends.values())
+        unseen = internals.collectives_launched() - self._exchanges
+        return _Totals(passes, self._reduced_bytes, self._large_exchanges, unseen)
 
 
 def _is_copy(parameter: Any, wrappers: Iterable[Any]) -> bool:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+import threading
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from gpuwatch.capture.child_signals import killed_children
 from gpuwatch.capture.process import describe_process, now
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.imports import after_import
-from gpuwatch.recording.facts import NONE, Raised
+from gpuwatch.recording import sources
+from gpuwatch.recording.facts import NONE, Ended, Fact, Killed, Raised
+from gpuwatch.tracebacks import drop_own_frame
 
 if TYPE_CHECKING:
     from gpuwatch.capture.probes import Probes
@@ -29,30 +34,62 @@ class Session:
         self.probes: Probes | None = None
         self.joined = False  # by a watch() inside it
         self._stacks = Stacks()
+        self._ending: list[Fact] = []
+        self._exit_code: int | None = None
         self.recorder.definitions = self._stacks.definitions
         current = self
-        attach = self.recorder.guard("capture", lambda: self._attach(models_may_exist))
+        attach = self.recorder.guard(sources.CAPTURE, lambda: self._attach(models_may_exist))
         self.recorder.on_close(after_import("torch", attach))
         self.recorder.start()
 
     def end(self, error: BaseException | None = None) -> None:
         global current
         current = None
-        if error is not None and not isinstance(error, SystemExit):
-            self.recorder.guard("the exception", self.note_error)(error)
-        self.recorder.close()
+        if error is not None:
+            self.recorder.guard(sources.EXCEPTION, self._note_ending)(error)
+        for fact in self._ending:
+            self.recorder.add(fact)
+        self.recorder.close(Ended(time=now(), exit_code=self._exit_code))
 
-    def note_error(self, error: BaseException) -> None:
-        message = _abridged(str(error))
-        self.recorder.add(
-            Raised(
-                time=now(),
-                kind=type(error).__name__,
-                message=message,
-                stack=self._stacks.of_traceback(error.__traceback__),
-                replica_stack=self.probes.replica_stack(str(error)) if self.probes else NONE,
-            )
+    def watch_sys_exit(self) -> None:
+        """For a session that ends in atexit. By then Python has forgotten a SystemExit and the error behind it."""
+        original, note = sys.exit, self.recorder.guard(sources.EXCEPTION, self._note_ending)
+
+        @functools.wraps(original)
+        def exit(*args: Any) -> None:
+            try:
+                original(*args)
+            except BaseException as error:
+                drop_own_frame(error)
+                if threading.current_thread() is threading.main_thread():
+                    note(error)
+                raise
+
+        def restore() -> None:
+            if sys.exit is exit:
+                sys.exit = original
+
+        sys.exit = exit  # type: ignore[assignment]
+        self.recorder.on_close(restore)
+
+    def _note_ending(self, error: BaseException) -> None:
+        """As facts, since the exception itself would keep the script's tensors alive."""
+        self._ending, self._exit_code = [], None
+        if isinstance(error, SystemExit):
+            if not error.code:
+                return
+            self._exit_code = error.code if isinstance(error.code, int) else 1
+            # Hydra, mp.spawn and others catch the exception, print it, and exit.
+            while isinstance(error, SystemExit) and error.__context__:
+                error = error.__context__
+        raised = Raised(
+            time=now(),
+            kind=type(error).__name__,
+            message=_abridged(str(error)),
+            stack=self._stacks.of_traceback(error.__traceback__) if error.__traceback__ else self._stacks.here(),
+            replica_stack=self.probes.replica_stack(str(error)) if self.probes else NONE,
         )
+        self._ending = [raised, *(Killed(time=now(), **each) for each in killed_children(error))]
 
     def _attach(self, models_may_exist: bool) -> None:
         from gpuwatch.capture.probes import Probes

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import threading
 from collections import deque
 from collections.abc import Iterable
 from types import CodeType, FrameType, TracebackType
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.recorder import drain
-from gpuwatch.capture.sources import OWN_FOLDER, Sources, describe_frame, is_user_file
+from gpuwatch.capture.source_files import OWN_FOLDER, Sources, describe_frame, is_user_file
 from gpuwatch.recording.facts import NONE, Fact
 from gpuwatch.recording.writer import Row
 
 MAX_NODES = 40_000
 # What lies below these is a large and ever-changing tree that says nothing more about the script.
-_OPAQUE = ("<frozen importlib._bootstrap>", os.path.join("_dynamo", "convert_frame.py"))
+_OPAQUE = ("<frozen importlib._bootstrap>", internals.COMPILER_FILE)
 
 _PLAIN, _HIDDEN, _ENDS_STACK = range(3)
 

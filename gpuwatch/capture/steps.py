@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 
 from gpuwatch.capture.identities import Identities
 from gpuwatch.capture.marks import Counter, Marks
@@ -15,21 +15,22 @@ from gpuwatch.capture.patches import as_hook, quietly, watch_calls
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import bytes_of, device_of
+from gpuwatch.recording import sources
 
-PROBE = "steps"
 _OPTIMIZER_GLOBALS = vars(sys.modules[Optimizer.__module__])
 
 
 class Steps:
-    def __init__(self, recorder: Recorder, stacks: Stacks, marks: Marks) -> None:
-        self._stacks, self._marks = stacks, marks
+    def __init__(self, recorder: Recorder, stacks: Stacks, marks: Marks, on_mark: Callable[[], object]) -> None:
+        self._stacks, self._marks, self._on_mark = stacks, marks, on_mark
         # By caller too: a subclass that calls super().step() reports each step twice.
         self._counters: Identities[dict[int, Counter]] = Identities()
         self._plain: dict[str, Counter] = {}
         self.listeners: list[Callable[[Optimizer, Counter], object]] = []
-        self.mark = quietly(recorder, PROBE, lambda: self._mark("marked"))
-        watch_calls(recorder, PROBE, torch.cuda.CUDAGraph, "replay", after=lambda *_: self._mark("replay"))
-        recorder.on_close(register_optimizer_step_post_hook(as_hook(recorder, PROBE, self._stepped)).remove)
+        self.mark = quietly(recorder, sources.STEPS, lambda: self._mark("marked"))
+        watch_calls(recorder, sources.STEPS, torch.cuda.CUDAGraph, "replay", after=lambda *_: self._mark("replay"))
+        register = sys.modules[Optimizer.__module__].register_optimizer_step_post_hook
+        recorder.on_close(register(as_hook(recorder, sources.STEPS, self._stepped)).remove)
 
     def _stepped(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         caller: Any = sys._getframe(1)
@@ -58,6 +59,7 @@ class Steps:
         if kind not in self._plain:
             self._plain[kind] = self._marks.counter(kind=kind, label=kind, stack=self._stacks.here())
         self._plain[kind].mark()
+        self._on_mark()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:

@@ -13,23 +13,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._utils import ExceptionWrapper
 
+from gpuwatch.capture import internals
+from gpuwatch.capture.internals import is_replica, module_identity
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.redaction import redact
-from gpuwatch.capture.sources import is_user_file
+from gpuwatch.capture.source_files import is_user_file
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import device_of, items_of, shape_of
-from gpuwatch.capture.tree import Known, Tree, identity, is_replica
+from gpuwatch.capture.tree import Known, Tree
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import CPU, NONE, OTHER_DEVICE, Stray
 
-PROBE = "errors in replicas"
 _DEVICE_ERROR = re.compile(
     r"same device|different from other tensors|should be the same|on the same GPU|but got \w+ on"
 )
 _MAX_DEPTH, _MAX_STRAYS = 4, 8
-_MODULE_INTERNALS = {*vars(nn.Module()), "_former_parameters"}
 
 
 class Reached(NamedTuple):
@@ -44,7 +44,9 @@ class Strays:
         self._recorder, self._stacks, self._tree = recorder, stacks, tree
         self._reported: set[object] = set()
         self.latest_error_stack = NONE
-        watch_calls(recorder, PROBE, ExceptionWrapper, "__init__", before=self._replica_failed)
+
+    def start(self) -> None:
+        watch_calls(self._recorder, sources.REPLICA_ERRORS, *internals.REPLICA_FAILED.slot, before=self._replica_failed)
 
     def foreign_layer(self, layer: nn.Module, known: Known, replicas: list[nn.Module], replica_device: int) -> None:
         """A module that is no replica runs in a replica's thread, with weights on another GPU."""
@@ -89,7 +91,7 @@ class Strays:
         used = {name for frame in frames for name in frame.f_code.co_names}
         unknown = Reached("", "", layer, replicas[0])
         found = max(paths, key=lambda each: (_head(each.path) in used, each.value is layer), default=unknown)
-        registered = any(identity(layer) is identity(module) for module in replicas[-1].modules())
+        registered = any(module_identity(layer) is module_identity(module) for module in replicas[-1].modules())
         kind = "original" if registered else "layer"
         details = {"target": self._tree.know(layer).fact.id, "device": _wrong_device(layer, device)}
         self._add(found, kind=kind, replica_device=device, stack=stack, crashed=crashed, **details)
@@ -148,12 +150,12 @@ def _wrong_device(module: nn.Module, device: int) -> int | None:
 
 def _reach(replicas: list[nn.Module], frames: list[types.FrameType]) -> Iterator[Reached]:
     """The tensors and modules that the replicas can get at, besides their registered ones."""
-    seen = set(map(id, replicas))
+    seen, bookkeeping = set(map(id, replicas)), internals.module_bookkeeping()
     for replica in {id(each): each for each in replicas}.values():
         classes = [kind for kind in type(replica).__mro__ if not kind.__module__.startswith(("torch.", "builtins"))]
         for via, holder in (("attribute", replica), *(("class attribute", kind) for kind in classes)):
             for name, value in list(vars(holder).items()):
-                if name not in _MODULE_INTERNALS and not name.startswith("__"):
+                if name not in bookkeeping and not name.startswith("__"):
                     yield from _descend(Reached(name, via, value, replica), seen, 0)
     for frame in reversed(frames):
         if is_user_file(frame.f_code.co_filename):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gpuwatch.capture import internals
 from gpuwatch.recording.facts import CPU, OTHER_DEVICE
 
 _MAX_DEPTH, _MAX_ITEMS = 4, 64
@@ -49,6 +50,7 @@ def first_tensor(value: Any) -> Tensor | None:
     return next((tensor for _, tensor in named_tensors(value)), None)
 
 
-def is_being_traced() -> bool:
+def tracing_check() -> Callable[[], bool]:
     """Under TorchScript's tracer or torch.export, tensors are not real and reading them would be traced."""
-    return torch._C._get_tracing_state() is not None or torch.compiler.is_compiling()
+    tracing_state = internals.TRACING_STATE.value
+    return lambda: tracing_state() is not None or torch.compiler.is_compiling()

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from gpuwatch.capture.identities import Identities
+from gpuwatch.capture.internals import is_built_module, is_replica, module_identity, own_parameters, submodules
 from gpuwatch.capture.patches import is_tracing, never_compile, quietly
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import bytes_of, shape_of
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, Module
 
 if TYPE_CHECKING:
     from gpuwatch.capture.wrappers import Tracked
-
-PROBE = "module calls"
 
 
 @dataclass(eq=False, slots=True)
@@ -36,54 +36,49 @@ class Known:
     sites: dict[tuple[int, ...], int] = field(default_factory=dict)
 
 
-def identity(module: nn.Module) -> object:
-    """A replica is a shallow copy, so this dict is the one thing that it shares with its original alone."""
-    return module.__dict__["_forward_hooks"]
-
-
-def is_replica(module: nn.Module) -> bool:
-    return "_is_replica" in module.__dict__
-
-
 def living_modules() -> list[nn.Module]:
     """Every module on the heap. All in C, so no other thread runs while the list holds its half-built tuples."""
     objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
     found = list(itertools.compress(objects, map(nn.Module.__subclasscheck__, map(type, again))))
-    return [module for module in found if "_modules" in vars(module) and not is_replica(module)]
+    return [module for module in found if is_built_module(module) and not is_replica(module)]
 
 
 class Tree:
-    def __init__(self, recorder: Recorder, stacks: Stacks, existing: list[nn.Module]) -> None:
+    def __init__(self, recorder: Recorder, stacks: Stacks) -> None:
         self._recorder, self._stacks = recorder, stacks
         self._known: Identities[Known] = Identities()
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._parents: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._parents_limit = 1000
+
+    def start(self, existing: list[nn.Module]) -> None:
+        recorder = self._recorder
         for parent in existing:
             for name, child in _children(parent):
                 self._note_parent(parent, name, child)
-        registered = quietly(recorder, PROBE, self._registered)
+        registered = quietly(recorder, sources.MODULES, self._registered)
 
         def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-            if not is_tracing() and child is not None and "_is_replica" not in parent.__dict__:
+            if not is_tracing() and child is not None and not is_replica(parent):
                 registered(parent, name, child)
 
         never_compile(on_registration)
+        never_compile(is_replica)
         recorder.on_close(nn.modules.module.register_module_module_registration_hook(on_registration).remove)
 
     def find(self, module: nn.Module) -> Known | None:
-        return self._known.find(identity(module))
+        return self._known.find(module_identity(module))
 
     def know(self, module: nn.Module) -> Known:
-        if known := self._known.find(identity(module)):
+        if known := self._known.find(module_identity(module)):
             return known
         with self._lock:
             self._walk(self._root_of(module), None, "", set())
             return self.find(module) or self._walk(module, None, "", set())
 
     def _registered(self, parent: nn.Module, name: str, child: Any) -> None:
-        if not isinstance(child, nn.Module) or "_forward_hooks" not in vars(child):
+        if not isinstance(child, nn.Module) or not is_built_module(child):
             return
         with self._lock:
             self._note_parent(parent, name, child)
@@ -102,7 +97,9 @@ class Tree:
     def _parent_of(self, child: nn.Module) -> nn.Module | None:
         reference, name = self._parents.get(id(child), (lambda: None, ""))
         parent = reference()
-        return parent if parent is not None and name in parent._modules and parent._modules[name] is child else None
+        return (
+            parent if parent is not None and name in submodules(parent) and submodules(parent)[name] is child else None
+        )
 
     def _root_of(self, module: nn.Module) -> nn.Module:
         seen = {id(module)}
@@ -117,7 +114,7 @@ class Tree:
         if known is None:
             kind = type(module).__name__
             place = (parent.fact.id, name, kind) if parent else (self._stacks.user_part(self._stacks.here()), kind)
-            known = self._known.assign(identity(module), place, lambda: self._describe(module, parent, name))
+            known = self._known.assign(module_identity(module), place, lambda: self._describe(module, parent, name))
             known.holder = None
         elif parent and known.parent is None:
             self._adopt(known, parent, name)
@@ -136,7 +133,7 @@ class Tree:
             parent=parent.fact.id if parent else NONE,
             name=name if name.isascii() else redact(name),
             kind=type(module).__name__,
-            parameter_bytes=bytes_of(module._parameters.values()),
+            parameter_bytes=bytes_of(own_parameters(module).values()),
         )
         self._recorder.add(fact)
         return Known(fact, parent, work_per_element=_work_per_element(module))
@@ -154,9 +151,9 @@ def _work_per_element(module: nn.Module) -> float:
     """Multiplications, as a matrix product or a convolution has them. A lookup only reads one row."""
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         return module.embedding_dim
-    shapes = (shape_of(each) or [] for each in module._parameters.values() if each is not None)
+    shapes = (shape_of(each) or [] for each in own_parameters(module).values() if each is not None)
     return max(sum(math.prod(shape) / max(shape[1], 1) for shape in shapes if len(shape) > 1), 1.0)
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(name, child) for name, child in module._modules.items() if isinstance(child, nn.Module)]
+    return [(name, child) for name, child in submodules(module).items() if isinstance(child, nn.Module)]

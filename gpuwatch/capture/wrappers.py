@@ -15,18 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from gpuwatch.capture import internals
 from gpuwatch.capture.identities import Identities
+from gpuwatch.capture.internals import is_replica
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.recorder import Recorder
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import bytes_of, device_of, named_tensors, shape_of
-from gpuwatch.capture.tree import Tree, is_replica
+from gpuwatch.capture.tree import Tree
 from gpuwatch.ranges import to_ranges
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, Argument, Split, Wrapper
 
-PROBE = "DataParallel calls"
 _MAX_SPLITS = 500
-_data_parallel: Any = sys.modules[DataParallel.__module__]
 
 
 @dataclass(eq=False)
@@ -48,15 +49,16 @@ class Wrappers:
         self._numbers, self._split_numbers = itertools.count(), itertools.count()
         self.all: list[Tracked] = []
         self.replicating: dict[int, Tracked] = {}  # by the wrapped module's number
+
+    def start(self, existing: list[nn.Module]) -> None:
+        recorder = self._recorder
         for kind in (DataParallel, DistributedDataParallel):
             for constructor in ("__init__", "__setstate__"):
-                watch_calls(recorder, PROBE, kind, constructor, after=self._built)
+                watch_calls(recorder, sources.WRAPPERS, kind, constructor, after=self._built)
         # These three and not forward(), which is in the traceback of every error in a model.
-        watch_calls(recorder, PROBE, _data_parallel, "scatter_kwargs", after=self._scattered)
-        watch_calls(recorder, PROBE, _data_parallel, "replicate", before=self._replicated)
-        watch_calls(recorder, PROBE, _data_parallel, "gather", after=self._gathered)
-
-    def adopt(self, existing: list[nn.Module]) -> None:
+        watch_calls(recorder, sources.WRAPPERS, *internals.SCATTER.slot, after=self._scattered)
+        watch_calls(recorder, sources.WRAPPERS, *internals.REPLICATE.slot, before=self._replicated)
+        watch_calls(recorder, sources.WRAPPERS, *internals.GATHER.slot, after=self._gathered)
         for module in existing:
             if isinstance(module, (DataParallel, DistributedDataParallel)) and "device_ids" in vars(module):
                 self.of(module)
@@ -107,12 +109,12 @@ class Wrappers:
 
     def _built(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: None) -> None:
         # A cycle in a pickle can leave the wrapped module empty for now.
-        if "_modules" in vars(args[0].module):
+        if internals.is_built_module(args[0].module):
             self.of(args[0], self._stacks.here())
 
     def _caller(self) -> Tracked | None:
         frame: Any = sys._getframe(1)
-        while frame and frame.f_globals is not vars(_data_parallel):
+        while frame and frame.f_globals.get("__name__") != internals.DATA_PARALLEL:
             frame = frame.f_back
         names = frame.f_locals if frame else {}
         if "self" in names:
@@ -180,7 +182,7 @@ def count_chunks(rows: int, devices: int) -> int:
 
 
 def ranks_of(group: Any) -> str:
-    return to_ranges(torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, ()))
+    return to_ranges(internals.group_ranks(group))
 
 
 def _argument_names(module: nn.Module) -> list[str]:

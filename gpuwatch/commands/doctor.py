@@ -3,7 +3,9 @@
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from gpuwatch.errors import GpuwatchError
 from gpuwatch.launch.folders import open_folder
@@ -26,9 +28,36 @@ def examine_machine() -> "Diagnosis":
         return Run(path, live=False).diagnosis
 
 
-def doctor() -> None:
+def doctor(
+    test: Annotated[
+        bool, typer.Option("--test", help="Check gpuwatch's own measurements on a GPU. It takes under a minute.")
+    ] = False,
+) -> None:
     """Explain this machine: the driver, the torch build, the mask, and which card each CUDA index is."""
     from gpuwatch.analysis.machine import as_machine
     from gpuwatch.report.terminal import print_machine
 
-    print_machine(as_machine(examine_machine()), sys.stdout)
+    machine = as_machine(examine_machine())
+    if test:
+        _test(machine)
+    else:
+        print_machine(machine, sys.stdout)
+
+
+def _test(machine: "Diagnosis") -> None:
+    from gpuwatch.report.selftest import render_selftest
+    from gpuwatch.selftest import Check
+    from gpuwatch.selftest.runner import run_checks
+
+    usable = [gpu for gpu in machine.devices if gpu.status in ("free", "in use")]
+    # The last free one, since a stray context would appear on the first.
+    gpu = max(reversed(usable), key=lambda each: each.status == "free", default=None)
+    if gpu is None:
+        why = " ".join([machine.headline, *(finding.title for finding in machine.findings)])
+        checks = [Check("A usable GPU", False, why)]
+    else:
+        with progress(f"Testing on {gpu.title}"):
+            checks = run_checks(int(gpu.label.removeprefix("cuda:")))
+    sys.stdout.write(render_selftest(machine, gpu, checks))
+    if not all(check.passed for check in checks):
+        raise typer.Exit(1)

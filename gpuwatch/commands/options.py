@@ -25,7 +25,7 @@ class Level(str, Enum):
 # Optional and not `| None`, which older typers cannot read.
 FailOn = Annotated[
     Optional[Level],
-    typer.Option("--fail-on", help=f"Exit with {FOUND_FAULT} if there is a finding of this severity or worse."),
+    typer.Option("--fail-on", help=f"Exit with {FOUND_FAULT} on a crash, or on a finding of this severity or worse."),
 ]
 Ignore = Annotated[
     Optional[list[str]],
@@ -39,13 +39,15 @@ Open = Annotated[bool, typer.Option("--open", help="Open the HTML in a browser."
 def fail_if_found(diagnosis: Diagnosis | None, level: Level | None) -> None:
     if level is None:
         return
-    # A check that could not look must not pass.
-    if diagnosis is None or not any("torch" in host.facts for host in diagnosis.hosts):
-        raise GpuwatchError("--fail-on cannot judge this run: nothing was recorded of a process that uses torch")
+    if diagnosis is None:
+        raise GpuwatchError("--fail-on cannot judge this run, because no report could be made of it")
     severities = ("critical", level.value)
-    if found := [finding.id for finding in diagnosis.findings if finding.severity in severities]:
-        say(f"--fail-on {level.value}: found {', '.join(found)}")
+    found = [finding.id for finding in diagnosis.findings if finding.severity in severities]
+    if found or diagnosis.crash:
+        say(f"--fail-on {level.value}: " + (f"found {', '.join(found)}" if found else "the script crashed"))
         sys.exit(FOUND_FAULT)
+    if diagnosis.unjudged:  # a check that could not look must not pass
+        raise GpuwatchError(f"--fail-on cannot judge this run. {diagnosis.unjudged[0]}")
 
 
 def open_in_browser(page: Path) -> None:

@@ -51,7 +51,7 @@ def run(
     path, run_id = open_folder(out, run_id or settings.slurm_step(), short_name(command))
     if virtual_gpus:
         say(f"a dry run on {virtual_gpus} virtual {'GPU' if virtual_gpus == 1 else 'GPUs'}.")
-    outcome = launch(command, path, run_id, virtual_gpus or 0, seconds)
+    outcome = launch(command, path, run_id, virtual_gpus or 0, seconds, has_hung=lambda: _has_hung(path))
     if not outcome.is_last:
         say(f"the job's last launcher to end gives the verdict; `gpuwatch report {shown(path)}` does at any time.")
         exit_like(outcome.exit_code)
@@ -62,6 +62,13 @@ def run(
     if outcome.exit_code:
         exit_like(outcome.exit_code)
     fail_if_found(diagnosis, fail_on)
+
+
+def _has_hung(run: Path) -> bool:
+    try:
+        return any(finding.id == "hang" for finding in Run(run, live=True).findings)
+    except Exception:  # the job then gets all of its time to save
+        return False
 
 
 def _seconds(text: Optional[str]) -> Optional[float]:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +19,7 @@ _RELAYED = [
     getattr(signal, f"SIG{n}") for n in ("INT", "TERM", "HUP", "USR1", "USR2", "QUIT") if hasattr(signal, f"SIG{n}")
 ]
 _POLL_SECONDS, _BROADCAST_SECONDS, _GRACE_SECONDS = 0.02, 0.15, 30.0
+_HANG_CHECK_SECONDS = 3.0
 
 
 class Witness:
@@ -56,7 +57,8 @@ class Witness:
 class Child:
     def __init__(self, command: Sequence[str], environment: dict[str, str], directory: Path | None = None) -> None:
         self.started = time.time()
-        self.timed_out = self.signalled = False
+        self.timed_out = False
+        self._passed_on: set[int] = set()
         self._received: deque[int] = deque()
         # What nohup or the shell has set to be ignored stays ignored, for the script too.
         self._handlers = {
@@ -73,7 +75,7 @@ class Child:
         # Windows sends Ctrl-C to every process of the console, and has no other signal to pass on.
         self._witness = Witness(self._process.pid, command) if os.name == "posix" else None
 
-    def wait(self, stop_after: float | None) -> int:
+    def wait(self, stop_after: float | None, has_hung: Callable[[], bool]) -> int:
         """Returns the exit code, or minus the signal that ended it."""
         deadline = time.monotonic() + (stop_after or float("inf"))
         while (code := self._process.poll()) is None:
@@ -81,42 +83,65 @@ class Child:
             if self._received and self._witness:
                 self._relay(self._witness)
             if time.monotonic() > deadline:
-                self._stop()
-        self.signalled |= bool(self._received)
+                self._stop(has_hung)
+        self._passed_on.update(self._received)
         if self._witness:
             self._witness.dismiss()
         return code
+
+    def was_asked_to_stop(self, code: int) -> bool:
+        if self.timed_out or not self._passed_on or not code:
+            return self.timed_out
+        # A job may get SIGUSR1 to save a checkpoint, go on, and be killed for another reason a day later.
+        only_notified = self._passed_on <= {getattr(signal, f"SIGUSR{n}", None) for n in (1, 2)}
+        return not only_notified or not {-code, code - 128}.isdisjoint(self._passed_on)
 
     def restore_signals(self) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
     def _relay(self, witness: Witness) -> None:
-        broadcast, self.signalled = witness.saw_broadcast(), True
+        broadcast = witness.saw_broadcast()
         numbers = dict.fromkeys(self._received.popleft() for _ in range(len(self._received)))
+        self._passed_on.update(numbers)
         for number in () if broadcast else numbers:
             self._process.send_signal(number)
 
-    def _stop(self) -> None:
-        """As a scheduler would: SIGTERM, time to save, then SIGKILL."""
+    def _stop(self, has_hung: Callable[[], bool]) -> None:
+        """As a scheduler would: SIGTERM, time to save, then SIGKILL. A job that has hung cannot use that time."""
         import psutil
 
-        self.timed_out = True
-        family = []
+        self.timed_out, parents = True, {}
         with contextlib.suppress(psutil.Error):
-            family = psutil.Process(self._process.pid).children(recursive=True)
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_GRACE_SECONDS)
-        self._process.kill()
-        # A shell script passes nothing on to the programs that it started.
-        for action, patience in (("terminate", _GRACE_SECONDS), ("kill", 0.0)):
-            for process in family:
+            for process in psutil.Process(self._process.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error):
-                    getattr(process, action)()
-            deadline = time.monotonic() + patience
-            while (family := list(filter(_is_alive, family))) and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+                    parents[process] = process.ppid()
+        self._process.terminate()
+        deadline, next_check = time.monotonic() + _GRACE_SECONDS, time.monotonic() + _HANG_CHECK_SECONDS
+        told: set[Any] = set()
+        while (alive := list(filter(_is_alive, parents))) or self._process.poll() is None:
+            # A shell script dies and passes nothing on. While a parent lives, it decides when its children end.
+            living = {each.pid for each in alive} | ({self._process.pid} if self._process.poll() is None else set())
+            orphans = {each for each in alive if parents[each] not in living} - told
+            _signal_all(orphans, "terminate")
+            told |= orphans
+            if time.monotonic() > next_check:
+                deadline = 0 if has_hung() else deadline
+                next_check = time.monotonic() + _HANG_CHECK_SECONDS
+            if time.monotonic() > deadline:
+                self._process.kill()
+                _signal_all(alive, "kill")
+                self._process.wait()
+                return
+            time.sleep(_POLL_SECONDS)
+
+
+def _signal_all(processes: Iterable[Any], action: str) -> None:
+    import psutil
+
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            getattr(process, action)()
 
 
 def _is_alive(process: Any) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuwatch.errors import say
 from gpuwatch.launch import settings
 from gpuwatch.launch.child import Child
+from gpuwatch.recording import notes, sources
 from gpuwatch.recording.presence import Presence
 
 
@@ -23,28 +25,46 @@ def launch(
     virtual_gpus: int = 0,
     stop_after: float | None = None,
     directory: Path | None = None,
+    has_hung: Callable[[], bool] = lambda: False,
 ) -> Outcome:
-    presence = Presence(run)
-    child = Child(command, settings.child_environment(str(run), run_id, virtual_gpus), directory)
+    """`has_hung` is asked about a job that was told to stop and has not."""
+    presence, address = Presence(run), notes.new_address(run)
+    child = Child(command, settings.child_environment(str(run), run_id, virtual_gpus, address), directory)
     # Imported only now, so that the script need not wait for it.
-    from gpuwatch.capture.cards import CardSampler
-    from gpuwatch.capture.process import describe_process, now
-    from gpuwatch.capture.recorder import WRITING, Recorder
-    from gpuwatch.recording.facts import Ended
+    import msgspec
 
-    recorder = None
+    from gpuwatch.capture.cards import CardSampler
+    from gpuwatch.capture.host_memory import watch_host_memory
+    from gpuwatch.capture.process import describe_process, now
+    from gpuwatch.capture.recorder import Recorder
+    from gpuwatch.capture.redaction import redact
+    from gpuwatch.recording.facts import Ended, Killed, Missing
+
+    def record_notes() -> None:
+        for note in notes.collect(address):
+            fact = msgspec.convert(note, Killed | Missing)  # type: ignore[arg-type, var-annotated]
+            if isinstance(fact, Missing):
+                fact.why = redact(fact.why)
+            recorder.add(fact)
+
     try:
         process = describe_process(run_id, "launcher", command, virtual_gpus)
         process.started = min(process.started, child.started)
         recorder = Recorder(run, process)
-        recorder.before_flush(WRITING, presence.refresh)
+        recorder.before_flush(sources.WRITING, presence.refresh)
+        recorder.poll(sources.EXCEPTION, record_notes)
+        watch_host_memory(recorder)
         recorder.start()
-        if not virtual_gpus:
-            CardSampler(recorder)
+        cards = None if virtual_gpus else CardSampler(recorder)
+        is_recording = True
     except Exception as error:
         say(f"the cards are not recorded ({error}). The training is not affected.")
-    code = child.wait(stop_after)
-    if recorder:
-        recorder.close(Ended(time=now(), exit_code=code, stopped=child.timed_out or (child.signalled and code != 0)))
+        is_recording = False
+    code = child.wait(stop_after, has_hung)
+    if is_recording:
+        ended = Ended(time=now(), exit_code=code, stopped=child.was_asked_to_stop(code))
+        if cards:
+            cards.wait_beside_other_processes()
+        recorder.close(ended)
     child.restore_signals()
     return Outcome(0 if child.timed_out else code, presence.leave())

@@ -9,12 +9,13 @@ from gpuwatch import virtual
 RUN = "GPUWATCH_RUN"
 RUN_ID = "GPUWATCH_RUN_ID"
 VIRTUAL_GPUS = "GPUWATCH_VIRTUAL_GPUS"
+NOTES = "GPUWATCH_NOTES"
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
-def child_environment(run: str, run_id: str, virtual_gpus: int) -> dict[str, str]:
+def child_environment(run: str, run_id: str, virtual_gpus: int, notes: str) -> dict[str, str]:
     python_path = os.pathsep.join(filter(None, (BOOT, os.environ.get("PYTHONPATH"))))
-    own = {"PYTHONPATH": python_path, RUN: run, RUN_ID: run_id, VIRTUAL_GPUS: str(virtual_gpus)}
+    own = {"PYTHONPATH": python_path, RUN: run, RUN_ID: run_id, VIRTUAL_GPUS: str(virtual_gpus), NOTES: notes}
     return {**(virtual.ENVIRONMENT if virtual_gpus else {}), **os.environ, **own}
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
+from gpuwatch.capture import internals
 from gpuwatch.imports import after_import
 from gpuwatch.launch import settings
+from gpuwatch.recording import sources
 from gpuwatch.tracebacks import drop_own_frame
 
 TYPE_CHECKING = False  # importing `typing` here would delay every script
@@ -24,14 +27,27 @@ def wait_for_torch() -> None:
 
 def _torch_imported() -> None:
     if count := int(os.environ[settings.VIRTUAL_GPUS]):
-        from gpuwatch import virtual
-
-        virtual.install(count)
-        virtual.on_context_created(_context_made)
+        _install_virtual_gpus(count)
     if _is_helper():
+        import atexit
+
+        atexit.register(_report_killed_children)
         _wait_until_it_trains()
     else:
         begin(models_may_exist=False)
+
+
+def _install_virtual_gpus(count: int) -> None:
+    """A dry run must not go on without them: the script would train on the CPU, or on a real GPU."""
+    from gpuwatch import virtual
+
+    try:
+        virtual.install(count)
+    except Exception as error:
+        why = f"virtual GPUs do not work with this torch ({type(error).__name__}: {error})"
+        _not_recorded(why)
+        raise SystemExit(f"gpuwatch: the dry run cannot start, because {why}.") from None
+    virtual.on_context_created(_context_made)
 
 
 def begin(models_may_exist: bool = True) -> None:
@@ -50,19 +66,42 @@ def begin(models_may_exist: bool = True) -> None:
         run, run_id, virtual_gpus = (os.environ[n] for n in (settings.RUN, settings.RUN_ID, settings.VIRTUAL_GPUS))
         session = capture.Session(Path(run), run_id, int(virtual_gpus), models_may_exist)
     except Exception as error:
-        say(f"process {os.getpid()} is not recorded ({type(error).__name__}: {error}). The training is not affected.")
+        why = f"{type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError):
+            why = f"the script's Python has no `{error.name}`. Install gpuwatch in that environment too"
+        _not_recorded(why)
+        say(f"process {os.getpid()} is not recorded ({why}). The training is not affected.")
         return
 
     def end() -> None:
-        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
-        # mp.spawn turns a rank's exception into sys.exit(1).
-        session.end(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+        session.end(getattr(sys, "last_value", None) or sys.exc_info()[1])
 
+    session.watch_sys_exit()
     atexit.register(end)
     if multiprocessing.parent_process():  # it will leave through os._exit
         multiprocessing.util.Finalize(None, end, exitpriority=-100)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_wait_until_it_trains)
+
+
+def _not_recorded(why: str) -> None:
+    _tell_launcher(type="Missing", what=sources.CAPTURE, why=why, failed=True)
+
+
+def _report_killed_children() -> None:
+    """torchrun has no recording, and only it learns which signal ended a rank."""
+    if error := getattr(sys, "last_value", None):
+        from gpuwatch.capture.child_signals import killed_children
+
+        for details in killed_children(error):
+            _tell_launcher(type="Killed", time=time.time(), **details)
+
+
+def _tell_launcher(**fact: Any) -> None:
+    from gpuwatch.recording import notes
+
+    if address := os.environ.get(settings.NOTES):
+        notes.leave(address, **fact)
 
 
 def _is_helper() -> bool:
@@ -77,13 +116,10 @@ def _is_helper() -> bool:
 
 def _wait_until_it_trains() -> None:
     """A process shows itself to be a rank by starting CUDA or by joining a process group."""
-    torch: Any = sys.modules["torch"]
-    places = ((torch._C, "_cuda_init"), (sys.modules.get("torch.distributed.distributed_c10d"), "_update_default_pg"))
     _remove_triggers()
-    for owner, name in places:
-        if hasattr(owner, name):
-            _triggers.append((owner, name, getattr(owner, name)))
-            setattr(owner, name, _trigger(owner, name))
+    for owner, name in (place.slot for place in (internals.CUDA_INIT, internals.GROUP_JOINED) if place.exists):
+        _triggers.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, _trigger(owner, name))
 
 
 def _trigger(owner: Any, name: str) -> Any:

@@ -45,6 +45,8 @@ class Torch(Fact):
     version: str
     cuda: str | None = None
     threads: int | None = None
+    rocm: str | None = None
+    untested: bool = False  # outside the versions that gpuwatch was tested with
 
 
 class Ended(Fact):
@@ -54,7 +56,7 @@ class Ended(Fact):
 
 
 class Raised(Fact):
-    """The exception that ended the script."""
+    """The exception that ended the script. For `sys.exit(1)`, the one that was being handled, if any."""
 
     time: float
     kind: str
@@ -63,9 +65,19 @@ class Raised(Fact):
     replica_stack: int = NONE
 
 
+class Killed(Fact):
+    """A signal ended a process of the run, as that process's parent was told."""
+
+    time: float
+    signal: int
+    pid: int | None = None
+    loader_worker: bool = False
+
+
 class Missing(Fact):
-    what: str
+    what: str  # a name from sources.py, or a counter of NVML
     why: str
+    failed: bool = False  # it should have worked here
 
 
 # Code
@@ -205,6 +217,12 @@ class MaskChange(Fact):
     for_child: bool = False
 
 
+class LaunchBlocking(Fact):
+    """Whether CUDA_LAUNCH_BLOCKING was on when CUDA started."""
+
+    on: bool
+
+
 class Device(Fact):
     id: int  # the CUDA index
     uuid: str
@@ -234,7 +252,10 @@ class Driver(Fact):
 
 
 class NoDriver(Fact):
+    """NVML could not start."""
+
     cards_on_bus: int = 0
+    problem: Literal["missing", "mismatch", "other"] = "missing"
 
 
 class Card(Fact):
@@ -250,6 +271,7 @@ class Tenant(Struct, gc=False):
     pid: int
     memory: int | None = None
     ours: bool | None = None  # None where the PID is not one of this machine's, as in a container
+    kind: Literal["compute", "desktop", "mps-server"] = "compute"
 
 
 class Tenants(Fact):
@@ -297,6 +319,7 @@ class Compile(Fact):
     end: float
     stack: int
     reason: str = ""  # Dynamo's, for a recompile
+    cuda_graph: bool = False  # Inductor recorded a CUDA graph, and compiled nothing
 
 
 class Observation(Fact):

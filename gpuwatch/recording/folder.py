@@ -27,6 +27,10 @@ def recordings(run: Path) -> list[Path]:
     return list(recording_folder(run).glob(f"*{SUFFIX}"))
 
 
+def recorded_pids(run: Path) -> set[int]:
+    return {int(match[1]) for path in recordings(run) if (match := re.match(r"script-(\d+)-", path.name))}
+
+
 def file_name(text: str, limit: int = 60) -> str:
     return re.sub(r"[^\w.-]+", "_", text).strip("._")[:limit] or "run"
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuwatch.recording.facts import Fact
 
-VERSION = 1
+VERSION = 2
 SIGNATURE = b"gpuwatch recording "
 REDACTED = "***"  # in place of a secret
 MAX_BATCH_BYTES = 64 << 20
@@ -35,8 +35,12 @@ TABLES: dict[str, dict[str, str]] = {
         "workers_on_disk": "H",
         "worker_read": "f",
     },
+    "background": {"time": "f", "children_cores": "f", "bytes_per_second": "f"},
+    "resident": {"time": "f", "mib": "f"},
+    "host_memory": {"time": "f", "used": "f", "limit": "f", "kills": "f"},
     "tensors": {"time": "f", "device": "B", "allocated": "f", "peak": "f"},
     "utilization": {"time": "f", "card": "B", "percent": "B"},
+    "use_by_process": {"time": "f", "card": "B", "pid": "I", "percent": "B"},
     "readings": {
         "time": "f",
         "card": "B",
@@ -54,6 +58,7 @@ UNKNOWN_REASONS = 0xFFFF
 # The bits of a probe's `flags`.
 ANOMALY_DETECTION = 1
 ANOTHER_THREAD_SAVES = 2
+DRIVER_BLOCKS = 4  # a query of the queue had not returned, so the script was blocked inside the driver
 
 if TYPE_CHECKING:
     AnyFact = Fact

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from gpuwatch.errors import GpuwatchError
-from gpuwatch.recording.facts import NONE, Fact, Frame, Module, Process, Site
+from gpuwatch.recording.facts import NONE, Fact, Frame, Missing, Module, Process, Site
 from gpuwatch.recording.folder import SUFFIX
 from gpuwatch.recording.format import FRAME, MAX_BATCH_BYTES, MAX_RUN_BYTES, SIGNATURE, TABLES, VERSION, Batch
 
@@ -103,7 +103,7 @@ def _is_plain_file(path: Path) -> bool:
 def _batches(path: Path) -> Iterator[Batch]:
     with path.open("rb") as file:
         line = file.readline(64)
-        if (b"%s%d" % (SIGNATURE, VERSION)).startswith(line):
+        if SIGNATURE.startswith(line.rstrip(b"0123456789")):  # torn inside its first line
             return
         if not line.startswith(SIGNATURE):
             raise GpuwatchError(f"{path} is not a gpuwatch recording")
@@ -124,7 +124,15 @@ def _batches(path: Path) -> Iterator[Batch]:
                 if not any((header + payload)[-4:]) and not any(file.read(MAX_BATCH_BYTES)):
                     return
                 raise ValueError(f"wrong checksum before byte {position}")
-            yield _decode(payload)
+            yield _from_format_1(_decode(payload)) if version == 1 else _decode(payload)
+
+
+def _from_format_1(batch: Batch) -> Batch:
+    """Format 1 said only in words that a source had failed."""
+    for fact in batch.facts:
+        if isinstance(fact, Missing):
+            fact.failed = fact.why.startswith("it failed ")
+    return batch
 
 
 def _columns(dtype: np.dtype, data: bytearray, sizes: list[int], times: list[float]) -> Table:

@@ -55,7 +55,7 @@ _CAUSES = {
     Look(WINE): ["checkpoint-stall", "saving"],
     Look(WINE, "/"): ["throttled"],
     Look(WINE, "x"): ["other-process"],
-    Look(WINE, "|"): ["hang"],
+    Look(WINE, "|"): ["hang", "killed"],
     Look(VIOLET, "\\"): [WAITING_ON_PEERS],
     Look(VIOLET, "x"): ["straggler"],
     Look(VIOLET, "-"): ["communication-bound", "communication"],

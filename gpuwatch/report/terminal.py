@@ -12,7 +12,7 @@ from gpuwatch.report.console import Printer
 from gpuwatch.report.text import diff_lines, split_lines
 
 _SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow", "info": "dim"}
-_STATE_STYLES = {"working": "", "idle": "bold red", "hidden": "dim"}
+_STATE_STYLES = {"working": "", "idle": "bold red", "hidden": "dim", "unknown": "yellow"}
 _DIFF_STYLES = {"header": "dim", "added": "green", "removed": "red", "context": ""}
 _HOST_ACTIVITIES = 5
 _HOST_LINES = 3

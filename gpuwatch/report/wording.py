@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuwatch.analysis.model import Comparison, Crash, Diagnosis, Finding, Gpu, Pace, RankRow
-from gpuwatch.analysis.words import NOT_MEASURED, count, duration, percent, size
+from gpuwatch.analysis.words import NOT_MEASURED, count, duration, how_it_ended, percent, size
 
 DRY_RUN = "Dry run: the GPUs were virtual."
 HOST_TIME_CAVEAT = "This is the training thread's time. It says nothing about a GPU."
@@ -49,11 +49,12 @@ def notes(diagnosis: Diagnosis) -> list[str]:
     said = any("virtual" in text.lower() for text in (diagnosis.headline, *diagnosis.notes))
     dry_run = [DRY_RUN] if diagnosis.virtual and not said else []
     ignored = [f"Ignored: {', '.join(f'`{name}`' for name in diagnosis.ignored)}."] if diagnosis.ignored else []
-    return dry_run + diagnosis.notes + ignored
+    unjudged = [reason for reason in diagnosis.unjudged if reason not in diagnosis.headline]
+    return unjudged + dry_run + diagnosis.notes + ignored
 
 
 def crash_title(crash: Crash) -> str:
-    return f"{'The script' if crash.rank is None else f'Rank {crash.rank}'} crashed with {crash.kind}"
+    return f"{'The script' if crash.rank is None else f'Rank {crash.rank}'} {how_it_ended(crash)}"
 
 
 def speedup(factor: float) -> str:
@@ -109,6 +110,7 @@ def speedup_interval(comparison: Comparison) -> str:
 
 def finding_changes(comparison: Comparison) -> dict[str, list[Finding]]:
     changes = {"Fixed": comparison.fixed, "New": comparison.new, "Still there": comparison.remaining}
+    changes["Not checked"] = comparison.unchecked
     return {label: findings for label, findings in changes.items() if findings}
 
 

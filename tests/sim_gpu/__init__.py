@@ -33,7 +33,9 @@ def _build():
     folder = BUILDS / f"sim-gpu-{digest}"
     if not (folder / "libcuda.so.1").exists():
         if not (HEADERS / "crt").is_dir():
-            raise SystemExit("The simulated GPUs need a CUDA 13 build of torch and nvidia-cuda-crt: run `make test-cuda`.")
+            raise SystemExit(
+                "The simulated GPUs need a CUDA 13 build of torch and nvidia-cuda-crt: run `make test-cuda`."
+            )
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f"{os.getpid()}.so"
         options = ["-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic,-soname,libcuda.so.1"]

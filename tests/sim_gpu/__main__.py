@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-import sim_gpu
+import sim_gpu  # noqa: E402
 
 parser = argparse.ArgumentParser(prog="python tests/sim_gpu", description=__doc__)
 parser.add_argument("gpus", type=int, choices=range(1, 9))

@@ -16,12 +16,10 @@ import time
 import traceback
 from pathlib import Path
 
-import msgspec
-
 import gpuwatch
+import sim_gpu
 from gpuwatch.launch import settings
 
-CASES = Path(__file__).parents[1] / "cases"
 GPUWATCH = [sys.executable, "-m", "gpuwatch"]
 PRELUDE = """\
 import os, sys, time
@@ -53,7 +51,7 @@ class Result:
     def diagnosis(self):
         if not hasattr(self, "_diagnosis"):
             self._diagnosis = gpuwatch.Run(self.path, live=False).diagnosis
-            assert not [note for note in self._diagnosis.notes if "bug in gpuwatch" in note]
+            assert not [note for note in self._diagnosis.notes + self._diagnosis.unjudged if "bug in gpuwatch" in note]
         return self._diagnosis
 
     @property
@@ -62,9 +60,7 @@ class Result:
 
     def only(self, id, line=None, says=()):
         """The run's one fault, checked for its line and its words."""
-        # Virtual operations are slow, so on a loaded machine a stalled GPU may also be somewhat launch-bound.
-        faults = self.faults[:1] + [fault for fault in self.faults[1:] if fault != "launch-bound"]
-        assert faults == [id], (self.faults, self.diagnosis.headline, self.stderr[-1500:])
+        assert self.faults == [id], (self.faults, self.diagnosis.headline, self.stderr[-1500:])
         finding = self.diagnosis.findings[0]
         if line:
             assert line in self.line(finding.location), finding.location
@@ -74,7 +70,7 @@ class Result:
 
     def is_healthy(self):
         assert not any(self.codes), self.stderr[-1500:]
-        assert "gpuwatch:" not in self.stderr
+        assert ("gpuwatch:" not in self.stderr, self.diagnosis.unjudged) == (True, [])
         assert self.faults == [], [finding.title for finding in self.diagnosis.findings]
         return True
 
@@ -84,8 +80,9 @@ class Result:
 
 
 class Lab:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, simulated=False):
+        """Its GPUs are virtual ones, as in a dry run, or else simulated ones under torch's real CUDA code."""
+        self.folder, self._simulated = folder, simulated
         self._numbers = itertools.count()
 
     def write(self, source, name="train.py", prelude=PRELUDE):
@@ -94,11 +91,12 @@ class Lab:
         path.write_text(prelude + textwrap.dedent(source), encoding="utf-8")
         return path
 
-    def run(self, script, *args, gpus=2, ranks=0, machine=None, watched=True, env=(), timeout=90):
-        """`machine` stands in for a real one: with it, the run is not a dry run and the queue is probed."""
+    def run(self, script, *args, gpus=2, ranks=0, machine=None, watched=True, env=(), before="", timeout=90):
+        """`before` is code that runs before gpuwatch starts."""
         script = script if isinstance(script, Path) else self.write(script)
         path = self.folder / f"run{next(self._numbers)}"
-        environment = {**os.environ, **dict(env)}
+        environment = {**os.environ, **self._gpus(gpus, path), **dict(env)}
+        virtual_gpus = 0 if self._simulated else gpus
         if ranks:
             environment = {
                 "WORLD_SIZE": str(ranks),
@@ -108,7 +106,9 @@ class Lab:
         children = []
         for rank in range(ranks or 1):
             own = environment | ({"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks else {})
-            children.append(_forks.Process(target=_child, args=(script, args, path, own, gpus, machine, watched)))
+            children.append(
+                _forks.Process(target=_child, args=(script, args, path, own, virtual_gpus, machine, watched, before))
+            )
             children[-1].start()
         try:
             deadline = time.monotonic() + timeout
@@ -132,20 +132,22 @@ class Lab:
         subprocess.run(["git", "apply", "-"], input=diff, text=True, cwd=self.folder, check=True)
         return self.folder / "train.py"
 
-    def command(self, *words, env=(), **options):
+    def environment(self, gpus=1):
+        return {**os.environ, **self._gpus(gpus, self.folder / f"command{next(self._numbers)}")}
+
+    def _gpus(self, count, path):
+        return sim_gpu.environment(count, path.with_suffix(".truth")) if self._simulated else {}
+
+    def command(self, *words, env=(), gpus=1, **options):
         """Any command, in the lab's folder."""
         options = {"capture_output": True, "text": True, "timeout": 180, "cwd": self.folder} | options
-        return subprocess.run(list(map(str, words)), env={**os.environ, **dict(env)}, **options)
+        return subprocess.run(list(map(str, words)), env=self.environment(gpus) | dict(env), **options)
 
     def gpuwatch(self, *words, **options):
         return self.command(*GPUWATCH, *words, **options)
 
     def findings(self, run="out"):
         return json.loads((self.folder / run / "findings.json").read_text())
-
-
-def read_cases():
-    return msgspec.toml.decode((CASES / "cases.toml").read_bytes())
 
 
 def free_port():
@@ -161,7 +163,7 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", *address, f"--nproc-per-node={ranks}"]
 
 
-def _child(script, args, path, environment, gpus, machine, watched):
+def _child(script, args, path, environment, gpus, machine, watched, before):
     from gpuwatch import virtual
     from gpuwatch.capture import session
     from gpuwatch.capture.cards import CardSampler
@@ -180,13 +182,15 @@ def _child(script, args, path, environment, gpus, machine, watched):
     if gpus:
         virtual.install(gpus)
         virtual.on_context_created(startup._context_made)
+    if before:
+        exec(before, {"torch": sys.modules["torch"]})
     if machine:
-        machine.install(gpus)
+        machine.install()
     if watched:
         os.environ.update({settings.RUN: str(path), settings.RUN_ID: "test"})
-        os.environ[settings.VIRTUAL_GPUS] = "0" if machine else str(gpus)
+        os.environ[settings.VIRTUAL_GPUS] = str(gpus)
         startup.begin(models_may_exist=False)
-        if machine or not gpus:
+        if not gpus:
             CardSampler(session.current.recorder)
     error = None
     try:

@@ -1,6 +1,5 @@
-"""Stand-ins for a machine with cards: NVML's answers, and a queue that is empty or not."""
+"""Stand-ins for machines that the simulated GPUs do not cover: other answers from NVML, and other numbers of cores."""
 
-import functools
 import os
 import time
 from dataclasses import dataclass, field
@@ -9,110 +8,75 @@ from types import SimpleNamespace
 import pynvml
 
 MIB = 2**20
-_work = {}  # for each CUDA index, the (start, end) of all that was launched
-
-
-def kernel(seconds, device=0):
-    """Queues work. Like a launch queue that is full, it blocks while more than a little is outstanding."""
-    queued = _work.setdefault(device, [])
-    start = max(time.time(), queued[-1][1] if queued else 0)
-    queued.append((start, start + seconds))
-    time.sleep(max(start - time.time() - 0.03, 0))
-
-
-def drain(device=0):
-    time.sleep(max(_work[device][-1][1] - time.time(), 0))
-
-
-class Batch:
-    """Its copy blocks in C, as a tensor's does, unless it is pinned."""
-
-    def __init__(self, rows):
-        self.cuda = functools.partial(time.sleep, 0.05)
-
-    def pin_memory(self):
-        self.cuda = lambda non_blocking: None
-        return self
-
-
-def _busy(device, start, end):
-    return sum(max(min(b, end) - max(a, start), 0) for a, b in _work.get(device, [])[-400:]) / (end - start)
-
-
-def _is_empty(device):
-    return not _busy(device, time.time(), time.time() + 1e-4)
 
 
 @dataclass
 class Card:
-    """`device` is the virtual GPU that it stands for. A counter set to an NVML error code raises it."""
+    """`device` is the simulated GPU that it stands for. A function in `errors` raises that NVML code or exception."""
 
     device: int
     name: str = "Test card"
-    percent: int | None = None  # by default, what `kernel` keeps it at
+    percent: int = 0
     memory: int = 530  # MiB
     total: int = 80_000
     watts: int = 355
     clock: int = 1980
+    top_clock: int = 1980
     reasons: int = 0
     sm_activity: float | None = None
     tenants: list = field(default_factory=list)  # (pid, MiB)
+    desktop: list = field(default_factory=list)  # the PIDs of those that draw graphics
+    names: dict = field(default_factory=dict)  # of programs, by PID
+    use: dict | None = None  # percent by PID; None if the driver keeps no such account
     errors: dict = field(default_factory=dict)  # by the function's name
     mig: bool = False
 
 
 @dataclass
 class Machine:
-    cards: list | None = None  # by default, one for each virtual GPU
-    nvml: bool = True
+    """What a test wants to be different from the machine that it runs on."""
+
+    cards: list | None = None  # NVML's; by default the real library answers, which may be the simulated one
+    nvml_error: int | None = None  # with which nvmlInit fails
     driver_cuda: int = 13000
-    torch_cuda: str | None = "13.0"
-    bare_queue: bool = False  # a queue with no virtual GPU under it, since those keep torch.compile eager
-    ddp_timers: bool = True  # they time gloo, which is slow on a loaded machine
+    torch_cuda: str | None = None
     cores: int | None = None
     quota: float | None = None
 
-    def install(self, gpus):
+    def install(self):
         import torch
 
-        from gpuwatch.capture import process, queues
+        from gpuwatch.capture import cgroups
 
-        torch.version.cuda = self.torch_cuda
-        process.cgroup_cores = lambda: self.quota
-        if not self.ddp_timers:
-            torch.nn.parallel.DistributedDataParallel._get_ddp_logging_data = lambda wrapper: {}
+        torch.version.cuda = self.torch_cuda or torch.version.cuda
+        cgroups.cpu_quota = lambda: self.quota
         if self.cores:
             os.sched_getaffinity = lambda pid: set(range(self.cores))
-        if gpus:
-            torch.cuda.Stream.query = lambda stream: _is_empty(stream.device_index)
-            torch.cuda.CUDAGraph.capture_begin = torch.cuda.CUDAGraph.capture_end = lambda graph: None
-            torch.cuda.CUDAGraph.replay = lambda graph: kernel(0.03)
-            queues.Driver = lambda: SimpleNamespace(relax_this_thread=lambda: None, is_capturing=lambda stream: False)
-        elif self.bare_queue:
-            _attach_bare_queue()
-        self.install_nvml(gpus)
+        if self.cards is not None or self.nvml_error:
+            self.install_nvml()
 
-    def install_nvml(self, gpus=0):
-        cards = [Card(index) for index in range(gpus)] if self.cards is None else self.cards
-        started = time.time()
-
-        def percent(card, end):
-            return round(100 * _busy(card.device, end - 0.2, end)) if card.percent is None else card.percent
+    def install_nvml(self):
+        cards, started = self.cards or [], time.time()
 
         def samples(card, kind, since):
             stamps = [started + 0.2 * n for n in range(1, int((time.time() - started) / 0.2) + 1)]
             fresh = [stamp for stamp in stamps if int(stamp * 1e6) > since]
             if not fresh:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-            return 1, [sample(stamp, percent(card, stamp)) for stamp in fresh]
+            return 1, [sample(stamp, card.percent) for stamp in fresh]
+
+        def use_by_process(card, since):
+            if card.use is None:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return [SimpleNamespace(pid=pid, smUtil=use, timeStamp=since + 1) for pid, use in card.use.items()]
 
         def metrics(query):
             query.metrics[0].value = cards[0].sm_activity
             return query
 
         def start():
-            if not self.nvml:
-                raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+            if self.nvml_error:
+                raise pynvml.NVMLError(self.nvml_error)
 
         answers = {
             "nvmlInit": start,
@@ -121,18 +85,22 @@ class Machine:
             "nvmlSystemGetCudaDriverVersion": lambda: self.driver_cuda,
             "nvmlDeviceGetCount": lambda: len(cards),
             "nvmlDeviceGetHandleByIndex": cards.__getitem__,
-            "nvmlDeviceGetUUID": lambda card: f"GPU-virtual-{card.device}",
+            "nvmlDeviceGetUUID": lambda card: f"GPU-5117ed00-0000-0000-0000-00000000000{card.device}",
             "nvmlDeviceGetName": lambda card: card.name,
             "nvmlDeviceGetMigMode": lambda card: [int(card.mig)] * 2,
             "nvmlDeviceGetMemoryInfo": lambda card, version=None: SimpleNamespace(
                 total=card.total * MIB, used=(card.memory + 615 * (version is None)) * MIB
             ),
-            "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=percent(card, time.time())),
+            "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=card.percent),
             "nvmlDeviceGetSamples": samples,
             "nvmlDeviceGetPowerUsage": lambda card: card.watts * 1000,
             "nvmlDeviceGetClockInfo": lambda card, kind: card.clock,
-            "nvmlDeviceGetMaxClockInfo": lambda card, kind: 1980,
+            "nvmlDeviceGetMaxClockInfo": lambda card, kind: card.top_clock,
+            "nvmlDeviceGetCurrentClocksEventReasons": lambda card: card.reasons,
             "nvmlDeviceGetCurrentClocksThrottleReasons": lambda card: card.reasons,
+            "nvmlDeviceGetGraphicsRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.desktop],
+            "nvmlSystemGetProcessName": lambda pid: cards[0].names.get(pid, "python"),
+            "nvmlDeviceGetProcessUtilization": use_by_process,
             "nvmlDeviceGetComputeRunningProcesses": lambda card: [
                 SimpleNamespace(pid=pid, usedGpuMemory=size and size * MIB) for pid, size in card.tenants
             ],
@@ -147,15 +115,7 @@ class Machine:
             setattr(pynvml, name, _failing_on_request(name, answer))
 
 
-def _attach_bare_queue():
-    from gpuwatch.capture.devices import Devices
-    from gpuwatch.capture.mask import Mask
-    from gpuwatch.capture.queues import Queues
-
-    Devices.find_contexts = lambda devices, blame=None: devices.context_made(0, -1)
-    Devices._poll_memory = Queues.note_current_streams = lambda self: None
-    Mask._note_read = lambda mask, stack: None  # a CUDA build would find no driver
-    Queues._is_empty = lambda queues, index: _is_empty(index)
+NO_DRIVER = Machine(nvml_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
 
 def sample(stamp, percent):
@@ -170,7 +130,7 @@ def _failing_on_request(name, answer):
         if error == "hang":
             time.sleep(3600)
         if error:
-            raise pynvml.NVMLError(error)
+            raise pynvml.NVMLError(error) if isinstance(error, int) else error
         return answer(*args, **kwargs)
 
     return call

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuwatch.recording import facts
 from gpuwatch.recording.writer import Writer
-from support.lab import CASES
+from support.cases import CASES
 
 TRACES = Path(__file__).parents[1] / "traces"
 START = 1_700_000_000.0
@@ -26,7 +26,7 @@ def read_trace(name):
     return json.loads(gzip.decompress((TRACES / f"{name}.json.gz").read_bytes()))
 
 
-def replay(name, run):
+def replay(name, run, *more_facts):
     trace = {key: value for key, value in read_trace(name).items() if key != "summary"}
     script = f"{name.removesuffix('.fixed')}.py"
     source = (CASES / script).read_text()
@@ -79,6 +79,6 @@ def replay(name, run):
     command = ["python", script]
     process = facts.Process(run_id=name, role="script", host="h100", pid=1, started=START, cores=16, command=command)
     writer = Writer(run, process)
-    writer.write(START + previous, recorded, rows)
+    writer.write(START + previous, [*recorded, *more_facts], rows)
     writer.close()
     return run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from gpuwatch.analysis.catalog import needs
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.program import Program
@@ -12,6 +13,7 @@ from gpuwatch.analysis.rules import (
     gradients,
     hang,
     host,
+    killed,
     launching,
     loading,
     placement,
@@ -43,6 +45,7 @@ PROCESS_RULES: list[Callable[[Evidence, Program], Iterable[Finding]]] = [
 ]
 JOB_RULES: list[Callable[[Evidence], Iterable[Finding]]] = [
     hang.hang,
+    killed.killed,
     gradients.gradients_not_synced,
     sampling.ranks_same_data,
     ranks.ranks_share_gpu,
@@ -74,7 +77,8 @@ def find_all(evidence: Evidence) -> list[Finding]:
             first = found.setdefault((finding.id, str(finding.location)), finding)
             first.devices = list(dict.fromkeys(first.devices + finding.devices))
     findings = [*found.values(), *(finding for rule in JOB_RULES for finding in _apply(rule, evidence))]
-    return root_causes(findings)
+    failed = {source for program in evidence.job.programs for source in program.failures}
+    return root_causes([finding for finding in findings if failed.isdisjoint(needs(finding.id))])
 
 
 def _apply(rule: Callable[..., Iterable[Finding]], evidence: Evidence, *program: Program) -> list[Finding]:

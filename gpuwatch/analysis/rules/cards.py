@@ -9,7 +9,7 @@ import numpy as np
 from gpuwatch.analysis import words
 from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.model import BUSY, Finding
+from gpuwatch.analysis.model import Finding
 from gpuwatch.analysis.pace import speedup_without
 from gpuwatch.analysis.phases import Phase
 from gpuwatch.analysis.rules.common import crashed_with, heaviest, ids
@@ -22,7 +22,7 @@ _SLOWDOWNS = {
     0x8: "hardware slowdown",
 }
 _FEWEST_READINGS, _LOADED_PERCENT = 3, 50
-_NOTABLE_LOSS, _NOTABLE_USE = 0.05, 0.1
+_NOTABLE_LOSS, _FAR_BELOW_TOP_CLOCK = 0.05, 0.65
 _HIGH_PERCENT, _LOW_SM_PERCENT = 85, 25
 
 
@@ -34,37 +34,59 @@ def _steady_readings(evidence: Evidence, board: Board) -> dict[str, np.ndarray]:
     return {name: values[steady].astype(np.float64) for name, values in board.readings.items()}
 
 
+def _under_load(readings: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Which readings were taken under load, and which of those the driver had slowed down."""
+    reasons = readings["reasons"].astype(int)
+    loaded = (readings["percent"] >= _LOADED_PERCENT) & (reasons != UNKNOWN_REASONS) & np.isfinite(readings["clock"])
+    return loaded, loaded & (reasons & sum(_SLOWDOWNS) > 0)
+
+
+def _normal_clock(evidence: Evidence, board: Board) -> tuple[float, str] | None:
+    """As measured under load: on this card, or else on one of its kind. A GeForce never reaches its top clock."""
+    alike = [each for each in evidence.hardware.boards if each.name == board.name and each.readings]
+    for each in sorted(alike, key=lambda each: each is not board):
+        loaded, slowed = _under_load(each.readings)
+        if (loaded & ~slowed).any():
+            where = "at other times" if each is board else f"on {each.title}"
+            return float(np.median(each.readings["clock"][loaded & ~slowed].astype(float))), where
+    return None
+
+
 def throttled(evidence: Evidence) -> Iterator[Finding]:
-    losses, facts = {}, []
+    losses: dict[Board, float | None] = {}
+    facts = []
     for board in evidence.hardware.boards:
         if not (readings := _steady_readings(evidence, board)):
             continue
-        reasons, clock = readings["reasons"].astype(int), readings["clock"]
-        loaded = (readings["percent"] >= _LOADED_PERCENT) & (reasons != UNKNOWN_REASONS) & np.isfinite(clock)
-        slowed = loaded & (reasons & sum(_SLOWDOWNS) > 0)
-        normal = float(np.median(clock[loaded & ~slowed])) if (loaded & ~slowed).any() else board.max_clock
-        if slowed.sum() < _FEWEST_READINGS or not normal:
+        loaded, slowed = _under_load(readings)
+        if slowed.sum() < _FEWEST_READINGS:
             continue
-        low = float(clock[slowed].mean())
-        if (loss := (1 - low / normal) * slowed.sum() / len(slowed)) >= _NOTABLE_LOSS:
-            losses[board] = float(loss)
-            why = words.listing(name for bit, name in _SLOWDOWNS.items() if (reasons[slowed] & bit).any())
-            facts.append(
-                f"{board.title} reported {why} in {words.percent(slowed.sum() / loaded.sum())} of its readings under "
-                f"load, at {low:,.0f} MHz against {normal:,.0f} MHz otherwise."
-            )
+        low, normal = float(readings["clock"][slowed].mean()), _normal_clock(evidence, board)
+        if normal and (loss := float((1 - low / normal[0]) * slowed.mean())) >= _NOTABLE_LOSS:
+            losses[board], against = loss, f"{normal[0]:,.0f} MHz {normal[1]}"
+        elif not normal and board.max_clock and low < _FAR_BELOW_TOP_CLOCK * board.max_clock:
+            losses[board], against = None, f"a top clock of {board.max_clock:,} MHz"
+        else:
+            continue
+        reasons = readings["reasons"][slowed].astype(int)
+        why = words.listing(name for bit, name in _SLOWDOWNS.items() if (reasons & bit).any())
+        facts.append(
+            f"{board.title} reported {why} in {words.percent(slowed.sum() / loaded.sum())} of its readings under "
+            f"load, at {low:,.0f} MHz against {against}."
+        )
     if losses:
-        loss = max(losses.values())
+        worst = max(filter(None, losses.values()), default=None)
+        how_much = f", by {words.percent(worst)} of the clock rate" if worst else " for the whole run"
         yield Finding(
             id="throttled",
             severity="warning",
             devices=ids(losses),
-            title=f"The driver slowed {titles(losses)} down under load, by {words.percent(loss)} of the clock rate.",
+            title=f"The driver slowed {titles(losses)} down under load{how_much}.",
             evidence=facts[:6],
             fix="Check the cooling and the power supply; `nvidia-smi -q -d TEMPERATURE,PERFORMANCE` shows the limits.",
             location=None,
-            share=loss,
-            speedup=round(speedup_without(loss), 2),
+            share=worst,
+            speedup=worst and round(speedup_without(worst), 2),
         )
 
 
@@ -97,8 +119,8 @@ def other_process(evidence: Evidence) -> Iterator[Finding]:
     shared = [board for board in evidence.hardware.boards if board.others and not board.hidden]
     if not shared:
         return
-    use = {board: _use_by_others(evidence, board) for board in shared}
-    contended = [board for board in shared if board.workers and use[board] >= _NOTABLE_USE]
+    contended = {board: board.others_work for board in shared if board.workers and board.others_work}
+    measured = [work.share for work in contended.values() if work.when == "during"]
     crashed = crashed_with(evidence, "out of memory", "busy or unavailable") and any(
         board.context_of(program) for board in shared for program in board.seen_by
     )
@@ -107,33 +129,20 @@ def other_process(evidence: Evidence) -> Iterator[Finding]:
         severity="critical" if crashed else "warning" if contended else "info",
         devices=ids(contended or shared),
         title=f"Another program {'is using' if contended else 'holds'} {titles(contended or shared)}.",
-        evidence=[_who_holds(board, use[board] if board in contended else None) for board in shared[:6]],
+        evidence=[_who_holds(board) for board in shared[:6]],
         fix="Find it with `nvidia-smi`. "
         "Stop it if it is a leftover of yours, or choose free cards with `CUDA_VISIBLE_DEVICES`.",
         location=None,
-        share=max(use[board] for board in contended) if contended else None,
+        share=max(measured, default=None),
         explains_crash=crashed,
     )
 
 
-def _who_holds(board: Board, use: float | None) -> str:
+def _who_holds(board: Board) -> str:
     pids = words.listing(str(tenant.pid) for tenant in board.others)
     memory = sum(tenant.memory or 0 for tenant in board.others)
     held = f"{words.size(memory)} of {board.title}" if memory else board.title
-    busy = f", and kept it {words.percent(use)} busy while this run had nothing queued" if use else ""
+    when = {"during": "during this run", "before": "just before this run", "after": "just after this run"}
+    work = board.others_work
+    busy = f", and kept it {words.percent(work.share)} busy {when[work.when]}" if work else ""
     return f"PID {pids}, not of this run, held {held}{busy}."
-
-
-def _use_by_others(evidence: Evidence, board: Board) -> float:
-    """How busy the card was at times when this run cannot have been the cause."""
-    contexts = [program.at(context.time) for program in board.seen_by if (context := board.context_of(program))]
-    covered, busy = board.busy_between(np.array([0, min(contexts, default=evidence.job.seconds)]))
-    before = float(busy[0] / covered[0]) if covered[0] > 0.5 else 0.0
-    account = evidence.accounts.get(board)
-    if account is None:
-        return before
-    steady = account.samples.steady
-    seconds, busy_seconds = (float(values[steady].sum()) for values in board.busy_between(account.samples.edges))
-    # NVML overstates tiny operations, so only a wide gap to our own queue counts.
-    beyond_ours = busy_seconds / seconds - account.shares[BUSY] if seconds else 0.0
-    return max(before, beyond_ours if beyond_ours > 2 * _NOTABLE_USE else 0.0)

@@ -15,6 +15,7 @@ from gpuwatch.analysis.pace import speedup_without
 from gpuwatch.analysis.phases import lasting_recompiles
 from gpuwatch.analysis.rules.common import quote_line
 from gpuwatch.analysis.rules.stalls import Stall, find_stall
+from gpuwatch.recording.facts import Compile
 
 _FAIR_SAVING_SHARE = 0.02
 _SAVE_SETTINGS = {"trainer": " (`save_steps`)", "lightning": " (`ModelCheckpoint(every_n_train_steps=...)`)"}
@@ -99,6 +100,16 @@ def recompiling(evidence: Evidence) -> Iterator[Finding]:
     stall = find_stall(evidence, "recompiling")
     if stall is None or not (recompiles := lasting_recompiles(stall.program, stall.samples.phases.steps)):
         return
+    recordings = [each for each in recompiles if each.cuda_graph]
+    if 2 * _seconds_in(recordings) > _seconds_in(recompiles):
+        yield stall.finding(
+            "while torch.compile recorded one CUDA graph after another",
+            [f"It recorded {words.count(len(recordings), 'graph')}. Each new input shape needs one of its own."],
+            "Pad the inputs to a few fixed shapes, or compile without CUDA graphs: "
+            'leave `mode` out, or use `mode="max-autotune-no-cudagraphs"`.',
+        )
+        return
+    recompiles = [each for each in recompiles if not each.cuda_graph]
     reason = re.sub(r"^[\d/]+: ", "", recompiles[-1].reason)
     if "size mismatch" in reason or "stride mismatch" in reason:
         fix = "Pad the inputs to a few fixed shapes, or compile with `dynamic=True`."
@@ -109,6 +120,10 @@ def recompiling(evidence: Evidence) -> Iterator[Finding]:
         )
     fact = f"It recompiled {words.times(len(recompiles))}. Dynamo's latest reason: {words.code(reason, 200)}."
     yield stall.finding("while torch.compile compiled the same code again", [fact], fix)
+
+
+def _seconds_in(compiles: list[Compile]) -> float:
+    return sum(each.end - each.start for each in compiles)
 
 
 def gc_pause(evidence: Evidence) -> Iterator[Finding]:

@@ -58,7 +58,8 @@ def _importance(finding: Finding) -> tuple[object, ...]:
     ends_the_run = finding.explains_crash or finding.id == "hang"
     # More GPUs would only starve too, so not-parallelized comes after the timing findings.
     last = finding.id == "not-parallelized"
-    return not ends_the_run, not finding.corrupts_training, finding.severity == "info", last, -_gpus_lost(finding)
+    order = not finding.explains_crash, not ends_the_run, finding.id == "killed", not finding.corrupts_training
+    return *order, finding.severity == "info", last, -_gpus_lost(finding)
 
 
 def _gpus_lost(finding: Finding) -> float:

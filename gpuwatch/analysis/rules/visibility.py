@@ -13,7 +13,8 @@ from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.rules.common import crashed_with, ids, without_work
 from gpuwatch.analysis.words import at
 from gpuwatch.device_mask import MASK_VARIABLE
-from gpuwatch.recording.facts import NONE, Device, Driver, MaskChange, MaskRead, NoDriver, Torch
+from gpuwatch.recording import sources
+from gpuwatch.recording.facts import NONE, Device, Driver, MaskChange, MaskRead, Missing, NoDriver, Torch
 
 _NO_CUDA_ERRORS = (
     "not compiled with CUDA",
@@ -38,7 +39,19 @@ def cuda_unavailable(evidence: Evidence, program: Program) -> Iterator[Finding]:
     seen = f"The driver lists {words.count(len(cards), 'card')}: {words.listing(card.name for card in cards)}."
     severity: Severity = "critical"
     location = program.locate(read.stack) if read else None
-    if not cards:
+    if torch.rocm:
+        return
+    if no_driver and no_driver.problem == "mismatch":
+        title, facts = "CUDA is unavailable: the loaded NVIDIA driver is older or newer than its libraries.", []
+        facts.append("That happens when the driver is updated while the machine runs. `nvidia-smi` fails too.")
+        fix = "Reboot the machine. Installing the driver again does not help."
+    elif no_driver and no_driver.problem == "other":
+        if read is None:  # CUDA was not asked, and it may work without NVML
+            return
+        why = next((each.why for log in on_host for each in log.all(Missing) if each.what == sources.NVML), "")
+        title, facts = "CUDA is unavailable: the NVIDIA driver is installed, but does not answer.", [f"NVML: {why}."]
+        fix = "Run `nvidia-smi` to see the driver's own error. In a container, restart the container."
+    elif not cards:
         if no_driver is None and driver is None:
             return
         on_bus = no_driver.cards_on_bus if no_driver else 0
@@ -129,7 +142,7 @@ def device_order(evidence: Evidence, program: Program) -> Iterator[Finding]:
     moved = [
         (index, board, expected[index])
         for index, board in visible.items()
-        if len(expected) == len(visible) and board is not expected[index] and board.card_index is not None
+        if len(expected) == len(visible) and board.card_index not in (None, expected[index].card_index)
     ]
     if not moved:
         return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from collections import defaultdict
 
 from gpuwatch.analysis import words
@@ -15,7 +14,7 @@ from gpuwatch.analysis.model import Crash, Host, RankRow
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.standing import standing
 from gpuwatch.device_mask import MASK_VARIABLE
-from gpuwatch.recording.facts import NONE, Driver, Missing, Torch
+from gpuwatch.recording.facts import NONE, Driver, Ended, Missing, Torch
 
 _MOST_RANK_ROWS = 16
 _NOTABLE_OFFSET = 0.05
@@ -39,7 +38,8 @@ def _facts(job: Job, programs: list[Program]) -> dict[str, str]:
         supported = f", CUDA up to {words.cuda_version(driver.cuda)}" if driver.cuda else ""
         facts["Driver"] = f"{driver.version or 'version unknown'}{supported}"
     if torch:
-        facts["torch"] = f"{torch.version}, built " + (f"for CUDA {torch.cuda}" if torch.cuda else "without CUDA")
+        built = f"for CUDA {torch.cuda}" if torch.cuda else f"for ROCm {torch.rocm}" if torch.rocm else "without CUDA"
+        facts["torch"] = f"{torch.version}, built {built}"
     facts["CPU cores"] = f"{process.cores}" + (f", with a cgroup quota of {process.quota:g}" if process.quota else "")
     facts |= process.versions
     facts |= {name: value for name, value in process.environment.items() if value and name.startswith(_SHOWN_VARIABLES)}
@@ -49,25 +49,32 @@ def _facts(job: Job, programs: list[Program]) -> dict[str, str]:
     return facts
 
 
-def crash(job: Job) -> Crash | None:
+def crash(evidence: Evidence) -> Crash | None:
+    job = evidence.job
     if job.outcome != "crashed":
         return None
-    program = job.crashed
+    program, death = job.crashed, job.death
+    if death and not death.loader_worker:
+        victim = death.program
+        return Crash(
+            kind=words.signal_name(death.signal),
+            message="",
+            location=victim.locate(standing(evidence.samples[victim]).stack) if victim else None,
+            rank=victim.rank if victim and victim.world > 1 else None,
+            signal=death.signal,
+        )
     if program is None or program.raised is None:
-        code = job.exit_code or 0
-        if code < 0:
-            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-            return Crash(kind=name, message="The process was ended by this signal.", location=None)
-        return Crash(kind="Exit code", message=str(code), location=None)
+        return Crash(kind="SystemExit", message="", location=None, exit_code=job.exit_code)
     raised = program.raised
     # An error from a replica or a worker ends with the original one, after its traceback.
     lines = raised.message.strip().split("\n")
     again = next((n for n, line in reversed(list(enumerate(lines))) if re.match(r"[\w.]+(Error|Exception): ", line)), 0)
     message = "\n".join(lines[again:]).removeprefix(f"{raised.kind}: ")
     location = (raised.replica_stack != NONE and program.locate(raised.replica_stack)) or program.locate(raised.stack)
-    return Crash(
-        kind=raised.kind, message=message[:1000], location=location, rank=program.rank if program.world > 1 else None
-    )
+    ended, rank = program.log.last(Ended), program.rank if program.world > 1 else None
+    code = (ended and ended.exit_code) or job.exit_code
+    message = "" if raised.kind == "SystemExit" and message == str(code) else message[:1000]
+    return Crash(kind=raised.kind, message=message, location=location, rank=rank, exit_code=code)
 
 
 def ranks(evidence: Evidence) -> list[RankRow]:
@@ -76,10 +83,12 @@ def ranks(evidence: Evidence) -> list[RankRow]:
     for rank, program in job.ranks.items():
         samples, waited = evidence.samples[program], evidence.waits.waiting.get(program)
         state = "running" if job.running else "stopped"
-        if program.has_ended:
-            state = "finished" if not program.raised else "crashed" if job.outcome == "crashed" else "stopped"
-        elif job.outcome == "finished":
+        if job.outcome == "finished":
             state = "finished"
+        elif program.has_ended:
+            state = "finished" if not program.raised else "crashed" if job.outcome == "crashed" else "stopped"
+        elif job.death and job.death.program is program:
+            state = "crashed"
         row = RankRow(title="", state=state, steps=evidence.steps(program))
         if samples.long_enough and len(job.ranks) > 1 and program.events_of("meeting"):
             seconds = 0.0 if waited is None else waited[samples.steady].sum()
@@ -108,18 +117,10 @@ def notes(evidence: Evidence) -> list[str]:
         said.append("This was a dry run on virtual GPUs: it shows placement, and says nothing about GPU time.")
     if job.running:
         said.append(f"The job is still running; this covers its first {words.duration(job.seconds)}.")
-    if not job.scripts:
-        said.append(
-            "No process imported torch under gpuwatch. Python's -I and -E options, or a reset PYTHONPATH, keep it out."
-        )
-    elif evidence.lead and not job.virtual and evidence.lead.trains and not evidence.samples[evidence.lead].long_enough:
+    if untested := next((each for p in job.programs for each in p.log.all(Torch) if each.untested), None):
+        said.append(f"gpuwatch has not been tested with torch {untested.version}.")
+    if evidence.lead and not job.virtual and evidence.lead.trains and not evidence.samples[evidence.lead].long_enough:
         said.append("The run was too short to judge timing: that takes a second of steady steps or more.")
-    said += [
-        f"The rule `{name}` failed, which is a bug in gpuwatch: {error!r}"
-        for name, error in evidence.failed_rules.items()
-    ]
-    if job.missing_ranks:
-        said.append(f"There is no recording of {words.numbered('rank', job.missing_ranks)} of {job.world}.")
     if job.restarted:
         who = words.numbered("Rank", (program.rank or 0 for program in job.restarted))
         said.append(f"{who} restarted; this covers the last attempt.")

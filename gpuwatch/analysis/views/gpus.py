@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Literal
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from gpuwatch.analysis import model, words
 from gpuwatch.analysis.board import Board, titles
 from gpuwatch.analysis.catalog import PLACEMENT
 from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.gaps import all_work_was_seen
 from gpuwatch.analysis.hardware import mask_of
-from gpuwatch.analysis.ledger import OTHER_GPU, shares_by_nvml, whole_run
+from gpuwatch.analysis.ledger import OTHER_GPU, shares_by_nvml, whole_run, with_hang
 from gpuwatch.analysis.model import Finding, Gpu
 from gpuwatch.analysis.phases import Phase, Phases, find_phases
 from gpuwatch.analysis.program import Program
@@ -47,7 +49,7 @@ def describe_gpu(evidence: Evidence, board: Board, findings: list[Finding]) -> G
         name=board.name,
         card_index=board.card_index,
         ranks=[program.rank for program in board.workers if program.rank is not None and program.world > 1],
-        state="hidden" if board.hidden else "working" if board.workers else "idle",
+        state=_state(evidence, board),
         module_calls=board.module_calls,
         memory_total=None if evidence.job.virtual else board.memory,
         memory_peak=board.memory_peak,
@@ -57,11 +59,13 @@ def describe_gpu(evidence: Evidence, board: Board, findings: list[Finding]) -> G
     if board.hidden:
         gpu.status, gpu.sentence = "hidden", _why_hidden(evidence, board)
         return gpu
+    phases = phases_of(evidence, board)
     if shares := _shares(evidence, board, placement_cause(board, findings)):
-        gpu.ledger = whole_run(shares, phases_of(evidence, board))
+        gpu.ledger = whole_run(shares, phases)
+        shares = with_hang(shares, phases) if board.workers else shares
         gpu.busy_share, gpu.idle_by_cause = shares[model.BUSY], {k: v for k, v in shares.items() if k != model.BUSY}
     if gpu.busy_share is None:
-        gpu.status = "got work" if board.workers else "no work"
+        gpu.status = {"working": "stuck" if evidence.hang else "got work", "idle": "no work"}.get(gpu.state, "unknown")
     elif gpu.busy_share >= 0.5:
         gpu.status = f"busy {words.percent(gpu.busy_share)}"
     else:
@@ -72,6 +76,12 @@ def describe_gpu(evidence: Evidence, board: Board, findings: list[Finding]) -> G
     if gpu.finding == "straggler":
         gpu.sentence = _part_in_the_wait(evidence, board.workers[0])
     return gpu
+
+
+def _state(evidence: Evidence, board: Board) -> Literal["working", "idle", "hidden", "unknown"]:
+    if board.hidden or board.workers:
+        return "hidden" if board.hidden else "working"
+    return "idle" if all_work_was_seen(evidence.job, board) else "unknown"
 
 
 def _part_in_the_wait(evidence: Evidence, program: Program) -> str:
@@ -90,11 +100,12 @@ def _mean(board: Board, column: str) -> float | None:
 def _shares(evidence: Evidence, board: Board, placement: str) -> dict[str, float] | None:
     if account := evidence.accounts.get(board):
         shares, renamed = account.shares, OTHER_GPU
-    elif board.workers and not evidence.samples[board.workers[0]].long_enough:
-        return None
+    elif board.workers and (board.others_work or not evidence.samples[board.workers[0]].long_enough):
+        return None  # NVML cannot tell this run's work from another program's, or from its start-up
     elif by_nvml := shares_by_nvml(board, phases_of(evidence, board)):
         shares, renamed = by_nvml, "" if board.workers else model.UNEXPLAINED
-        if board.others and not board.workers:  # the work that NVML saw was not this run's
+        # The work that NVML saw was not this run's.
+        if board.others and not board.workers and all_work_was_seen(evidence.job, board):
             shares = {model.BUSY: 0.0, model.UNEXPLAINED: 1.0}
     else:
         return None
@@ -121,13 +132,17 @@ def what_it_did(evidence: Evidence, board: Board) -> str:
     if account := evidence.accounts.get(board):
         steady = account.samples.phases.seconds(Phase.STEADY)
         worked = words.duration(account.shares[model.BUSY] * steady)
-        return f"Worked for {worked} in {words.duration(steady)} of steady training."
+        hung = account.samples.phases.seconds(Phase.HUNG)
+        then = f" Then it computed nothing for {words.duration(hung)}." if hung else ""
+        return f"Worked for {worked} in {words.duration(steady)} of steady training.{then}"
     if board.module_calls:
         return f"Ran {words.count(board.module_calls, 'observed module call')}."
     return "Held this run's tensors."
 
 
 def _without_finding(evidence: Evidence, board: Board, gpu: Gpu) -> str:
+    if gpu.state == "unknown":
+        return "What ran on it was not recorded."
     if not board.workers:
         if (gpu.busy_share or 0) >= _WORTH_A_WORD:
             return "Busy with work that is in no module call, such as plain tensor operations."

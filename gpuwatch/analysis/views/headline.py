@@ -6,31 +6,55 @@ import numpy as np
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.board import Board, titles
+from gpuwatch.analysis.evidence import Evidence
+from gpuwatch.analysis.gaps import LONG_SILENCE, why_unrecorded
 from gpuwatch.analysis.model import Diagnosis, Gpu
+from gpuwatch.analysis.standing import last_activity, standing
 from gpuwatch.analysis.words import at
 
 _KEPT_BUSY = 0.85
 
 
-def headline(diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
-    first = next(iter(diagnosis.findings), None)
+def headline(evidence: Evidence, diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
+    first, crash = next(iter(diagnosis.findings), None), diagnosis.crash
+    if unrecorded := why_unrecorded(evidence.job):
+        return f"{unrecorded} The script {words.how_it_ended(crash)}." if crash else unrecorded
     if first and first.explains_crash:
-        return f"The script crashed. {first.title}"
+        return first.title if first.id == "killed" else f"The script crashed. {first.title}"
     if first and first.severity != "info":
         idle = [board for board, gpu in devices.items() if gpu.state == "idle" and gpu.finding == first.id]
         named = not idle or titles(idle) in first.title
         return first.title if named else f"{titles(idle)} got no work. {first.title}"
-    if crash := diagnosis.crash:
-        return f"The script crashed ({crash.kind}{at(crash.location)}), and no rule explains why."
+    if crash:
+        unexplained = "" if diagnosis.ignored else ", and no rule explains why"
+        return f"The script {words.how_it_ended(crash)}{at(crash.location)}{unexplained}."
+    if diagnosis.unjudged:
+        return f"gpuwatch cannot say if this run is healthy. {diagnosis.unjudged[0]}"
     idle = [board for board, gpu in devices.items() if gpu.state == "idle" and (gpu.busy_share or 0) < 1 - _KEPT_BUSY]
     if first and not devices and diagnosis.host_time:
         activity, share = next(iter(diagnosis.host_time.activities.items()))
         return f"{first.title} The host spent {words.percent(share)} of its time in {activity}."
     if first and (not devices or any(devices[board].finding == first.id for board in idle)):
         return first.title
-    if unexplained := [board for board in idle if not devices[board].finding and not diagnosis.ignored]:
-        return f"{titles(unexplained)} got no work, and no rule explains why."
-    return _without_fault(devices, some_ignored=bool(diagnosis.ignored))
+    if left_out := [board for board in idle if not devices[board].finding and not diagnosis.ignored]:
+        return f"{titles(left_out)} got no work, and no rule explains why."
+    return _mostly_after_the_loop(evidence) or _without_fault(devices, some_ignored=bool(diagnosis.ignored))
+
+
+def _mostly_after_the_loop(evidence: Evidence) -> str | None:
+    """A busy share of the steps says little about a run that spent most of its time after them."""
+    if evidence.lead is None or not evidence.hardware.used(evidence.lead):
+        return None
+    samples = evidence.samples[evidence.lead]
+    since = last_activity(samples)
+    after, loop = evidence.lead.end - since, float(samples.seconds[samples.in_loop].sum())
+    if after < max(LONG_SILENCE, loop) or not samples.phases.steps:
+        return None
+    location = evidence.lead.locate(standing(samples, since).stack)
+    return (
+        f"The script trained for {words.duration(loop)}, and then ran for {words.duration(after)} "
+        f"with no step{at(location, ', mostly at ')}."
+    )
 
 
 def _without_fault(devices: dict[Board, Gpu], some_ignored: bool) -> str:

@@ -19,6 +19,17 @@ def _start():
     importlib.import_module("gpuwatch.launch.startup").wait_for_torch()
 
 
+def _say_if_too_old():
+    # type: () -> None
+    """A note as in gpuwatch/recording/notes.py, which this Python cannot import."""
+    if "torch" in sys.modules and "GPUWATCH_NOTES" in os.environ:
+        import json
+
+        why = "gpuwatch needs Python 3.10 or later, and the script ran in Python " + sys.version.split()[0]
+        with open(os.environ["GPUWATCH_NOTES"] + str(os.getpid()), "w") as note:
+            json.dump({"type": "Missing", "what": "capture", "why": why, "failed": True}, note)
+
+
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 _this_module = sys.modules.pop("sitecustomize")
 try:
@@ -27,3 +38,5 @@ try:
 finally:
     if sys.version_info >= (3, 10):  # noqa: UP036
         _start()
+    else:
+        __import__("atexit").register(_say_if_too_old)

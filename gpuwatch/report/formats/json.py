@@ -25,6 +25,7 @@ def render_json(diagnosis: Diagnosis) -> str:
         "outcome": diagnosis.outcome,
         "exit_code": diagnosis.exit_code,
         "notes": diagnosis.notes,
+        "unjudged": diagnosis.unjudged,
         "devices": diagnosis.devices,
         "findings": [_without_excerpt(finding) for finding in diagnosis.findings],
         "ignored": diagnosis.ignored,

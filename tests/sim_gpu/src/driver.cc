@@ -25,7 +25,6 @@ int cuDevicePrimaryCtxRetain(intptr_t *context, int device) {
     *context = device + 1;
     return 0;
 }
-int cuDevicePrimaryCtxRelease_v2(int) { return 0; }  // the runtime keeps the context
 int cuCtxGetCurrent(intptr_t *context) {
     *context = process().has_context[current_device] ? current_device + 1 : 0;
     return 0;

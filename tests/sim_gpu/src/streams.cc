@@ -46,7 +46,7 @@ void make_context(int device) {
     LOCKED;
     if (self.has_context[device]) return;
     for (auto &tenant : machine().cards[self.cards[device]].tenants)
-        if (int nobody = 0; tenant.pid.compare_exchange_strong(nobody, getpid())) {
+        if (int last = tenant.pid; !is_alive(tenant) && tenant.pid.compare_exchange_strong(last, getpid())) {
             tenant.bytes = CONTEXT_BYTES, self.tenant[device] = &tenant;
             break;
         }

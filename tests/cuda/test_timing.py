@@ -1,5 +1,6 @@
-"""Real scripts with real loaders, saves, collections and sleeps. Only the GPU's queue and NVML are stand-ins."""
+"""Real scripts with real loaders, saves, copies, collections and sleeps, beside kernels of a known length."""
 
+import sys
 import textwrap
 
 import pytest
@@ -9,10 +10,11 @@ from support.machine import Card, Machine
 
 START = """
 import functools
-from support.machine import drain, kernel
+from torch.cuda import synchronize as drain
+from support.kernels import kernel
 net = mlp().cuda(); optimizer = sgd(net)
 def step(seconds=0.02):
-    output = net(torch.rand(8, 8).cuda())
+    output = net(torch.rand(8, 8, device="cuda"))
     kernel(seconds)
     learn(optimizer, output)
 class Slow(torch.utils.data.Dataset):
@@ -32,7 +34,7 @@ class Slow(torch.utils.data.Dataset):
 @pytest.fixture
 def timed(lab):
     def run(source, *args, machine=None, gpus=1, **options):
-        return lab.run(START + textwrap.dedent(source), *args, gpus=gpus, machine=machine or Machine(), **options)
+        return lab.run(START + textwrap.dedent(source), *args, gpus=gpus, machine=machine, **options)
 
     return run
 
@@ -118,7 +120,7 @@ def test_respawned_workers_and_the_diff_that_keeps_them(lab, timed):
             step(0.04)
     """
     finding = timed(source).only("worker-respawn", "for batch in", ["4 times"])
-    assert lab.run(lab.apply(finding.diff), gpus=1, machine=Machine()).is_healthy()
+    assert lab.run(lab.apply(finding.diff), gpus=1).is_healthy()
 
 
 def test_host_work_in_another_thread_than_the_main_one(timed):
@@ -164,7 +166,7 @@ def test_a_host_that_loses_its_core_inside_torch_is_not_blamed_on_a_line(timed):
 )
 def test_torchs_housekeeping_is_not_launching(timed, chore, says):
     source = f"""
-    torch._C._cuda_emptyCache = functools.partial(time.sleep, 0.05)
+    torch._C._cuda_emptyCache = functools.partial(time.sleep, 0.05)  # the simulated driver frees memory at no cost
     torch.save([torch.rand(4) for _ in range(500)], "rows.pt")
     end = time.time() + 2.5
     while time.time() < end:
@@ -190,36 +192,6 @@ def test_tensor_operations_on_the_cpu_are_not_launching(timed, work):
 
 def test_a_slow_warm_up_is_no_pattern(timed):
     assert timed("for number in range(200):\n    step()\n    time.sleep(0.15 * (number < 6))").is_healthy()
-
-
-READS = """
-import io
-class Scalar:
-    item = cpu = functools.partial(time.sleep, 0.001)  # in C and without the GIL, as a real read is
-class Large:
-    cpu = functools.partial(time.sleep, 0.05)
-def keep():
-    state = Large.cpu()
-    torch.save([torch.ones(1) for _ in range(100)], io.BytesIO())
-for _ in range(35):
-    step()
-"""
-
-
-@pytest.mark.parametrize(
-    ("line", "fault"),
-    [
-        ("total = [Scalar.item() for _ in range(50)]", "host-sync"),
-        ("for _ in range(50): Scalar.cpu()", "host-sync"),
-        ("outputs = Large.cpu()", "slow-copy"),
-    ],
-)
-def test_many_reads_or_one_long_copy(timed, line, fault):
-    timed(f"{READS}    {line}").only(fault, line)
-
-
-def test_the_copies_for_a_save_are_part_of_it(timed):
-    timed(f"{READS}    keep()").only("checkpoint-stall")
 
 
 def test_a_slow_sampler_is_not_blamed_on_the_workers(timed):
@@ -316,7 +288,7 @@ def test_blocking_launches(timed):
 
 COMPILED = """
 import gpuwatch
-from support.machine import kernel
+from support.kernels import kernel
 def backend(graph, inputs):
     time.sleep(0.25)
     return graph.forward
@@ -326,7 +298,7 @@ for number in range(70):
     kernel(0.03)
     gpuwatch.step()
 """
-COMPILES = {"gpus": 0, "machine": Machine([Card(0)], bare_queue=True)}
+COMPILES = {"gpus": 1}
 
 
 def test_recompiles_give_dynamos_reason(lab):
@@ -393,8 +365,19 @@ def test_steps_are_found(timed, body, unit, seconds, forwards):
     assert pace.step_seconds == pytest.approx(seconds, rel=0.2)
 
 
+CAPTURED = """
+import ctypes
+for _ in range(4):
+    step()
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    launch = ctypes.CDLL("libcuda.so.1").simLaunchKernel
+    launch(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), ctypes.c_double(0.03))
+"""
+
+
 def test_a_captured_step_is_counted_in_replays(timed):
-    run = timed("for _ in range(4):\n    step()\nfor _ in range(60):\n    torch.cuda.CUDAGraph.replay(None)")
+    run = timed(CAPTURED + "for _ in range(60):\n    graph.replay(); drain()")
     assert run.is_healthy()
     assert (run.diagnosis.pace.unit, run.diagnosis.pace.step_seconds) == ("graph replay", pytest.approx(0.03, rel=0.2))
 
@@ -410,36 +393,7 @@ def test_more_gpus_would_only_starve_too(timed):
     assert run.faults == ["input-starved", "not-parallelized"]
 
 
-def test_a_dry_run_shows_host_time_and_claims_nothing_of_a_gpu(lab):
-    run = lab.run(START + "for batch in DataLoader(Slow(35, 0.05)):\n    step(0)", gpus=1)
-    diagnosis = run.diagnosis
-    assert run.is_healthy()
-    assert diagnosis.host_time.activities["data loading"] > 0.7
-    assert "the hot line" in diagnosis.host_time.lines[0].label
-    gpu = diagnosis.devices[0]
-    assert (gpu.busy_share, gpu.idle_by_cause, gpu.ledger, diagnosis.groups[0].track.utilization) == (None,) * 4
-
-
 FULL = "for _ in range(50):\n    step(0.04)"
-
-
-@pytest.mark.parametrize(
-    ("card", "found"),
-    [
-        (Card(0, clock=1200, reasons=0x20), ["throttled"]),
-        (Card(0, clock=1500, reasons=0x4), []),
-        (Card(0, sm_activity=10), ["underfilled"]),
-        (Card(0, sm_activity=77), []),
-    ],
-    ids=["thermal", "power-cap", "one-thread", "large-matmul"],
-)
-def test_what_only_nvml_shows(timed, card, found):
-    assert timed(FULL, machine=Machine([card])).faults == found
-
-
-def test_a_neighbour_that_was_there_first(lab):
-    machine = Machine([Card(0, percent=100, tenants=[(4_000_000, 530), (4_000_001, 9000)])])
-    lab.run("time.sleep(1)" + START + FULL, gpus=1, machine=machine).only("other-process", says=["is using GPU 0"])
 
 
 @pytest.mark.parametrize(
@@ -471,3 +425,124 @@ def test_a_loader_that_is_started_over_for_each_batch(timed):
 
 def test_one_set_up_between_two_stages_is_no_pattern(timed):
     assert timed("for stage in range(2):\n    time.sleep(0.8)\n    for _ in range(40):\n        step()").is_healthy()
+
+
+def test_spawned_workers_need_the_main_guard_too(lab):
+    source = '''
+    SECONDS = 0.05
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 30
+        def __getitem__(self, index):
+            time.sleep(SECONDS)
+            return torch.rand(8)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    net = mlp().to(device)
+    optimizer = sgd(net)
+    torch.multiprocessing.set_start_method("spawn", force=True)
+    for rows in DataLoader(Rows()):
+        learn(optimizer, net(rows.to(device)))
+    print("""trained
+    once""")
+    '''
+    finding = lab.run(source, gpus=1, machine=Machine(cores=2)).only("input-starved", says=["__main__"])
+    script = lab.apply(finding.diff)
+    assert "    for rows in DataLoader(Rows(), num_workers=1):" in script.read_text()
+    assert "\n    net = mlp()" in script.read_text()
+    done = lab.command(sys.executable, script)
+    assert (done.returncode, done.stdout) == (0, "trained\nonce\n")
+
+
+def test_pinning(lab, timed):
+    source = """
+    images = torch.zeros(4 << 20)
+    for rows in DataLoader(range(150), collate_fn=lambda _: images.expand(1, -1)):
+        copies = [rows.cuda() for _ in range(10)]
+        step(0.02)
+    """
+    finding = timed(source).only("slow-copy", "rows.cuda()", ["pin_memory=True"])
+    assert lab.run(lab.apply(finding.diff), gpus=1).is_healthy()
+
+
+READS = """
+import io
+scalar, large = torch.ones((), device="cuda"), torch.ones(40 << 20, device="cuda")
+host = torch.empty(40 << 20)
+def keep():
+    host.copy_(large)
+    torch.save([torch.ones(1) for _ in range(100)], io.BytesIO())
+end = time.time() + 2.5
+while time.time() < end:
+    step(0.01)
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("total = [scalar.item() for _ in range(3000)]", "host-sync"),
+        ("for _ in range(3000): scalar.cpu()", "host-sync"),
+        ("host.copy_(large)", "slow-copy"),
+    ],
+)
+def test_many_reads_or_one_long_copy(timed, line, fault):
+    timed(f"{READS}    {line}").only(fault, line)
+
+
+def test_the_copies_for_a_save_are_part_of_it(timed):
+    timed(f"{READS}    keep()").only("checkpoint-stall")
+
+
+@pytest.mark.parametrize(
+    ("card", "found"),
+    [
+        (Card(0, percent=100, clock=1500, reasons=0x4), []),
+        (Card(0, "GeForce", percent=100, clock=1700, top_clock=2100, reasons=0x20), []),
+        (Card(0, percent=100, sm_activity=10), ["underfilled"]),
+        (Card(0, percent=100, sm_activity=77), []),
+    ],
+    ids=["power-cap", "below-a-top-clock-that-it-never-reaches", "one-thread", "large-matmul"],
+)
+def test_what_only_nvml_shows(timed, card, found):
+    assert timed(FULL, machine=Machine([card])).faults == found
+
+
+def test_a_gpu_that_is_hot_from_the_start_gets_no_made_up_cost(timed):
+    finding = timed(FULL, env={"SIM_GPU_HOT": "0"}).only("throttled", says=["990 MHz", "top clock of 1,980"])
+    assert (finding.share, finding.speedup) == (None, None)
+
+
+def test_a_gpu_that_gets_hot_is_measured_against_its_own_clock(timed):
+    heat = """
+    import pynvml
+    pynvml.nvmlDeviceGetClockInfo = lambda card, kind: 1350
+    pynvml.nvmlDeviceGetCurrentClocksEventReasons = lambda card: 0x20
+    """
+    card = Card(0, "GeForce", percent=100, clock=1800, top_clock=2100)
+    finding = timed(FULL + textwrap.dedent(heat) + FULL, machine=Machine([card])).only("throttled", says=["1,800 MHz"])
+    assert finding.share == pytest.approx(0.125, abs=0.04)
+
+
+@pytest.mark.parametrize(("setting", "fault"), [("1", "debug-mode"), ("0", "launch-bound")])
+def test_launch_blocking_counts_as_it_was_when_cuda_started(lab, setting, fault):
+    source = f"""os.environ["CUDA_LAUNCH_BLOCKING"] = "{setting}"
+torch.ones(1).cuda()
+os.environ["CUDA_LAUNCH_BLOCKING"] = "{1 - int(setting)}"
+"""
+    lab.run(source + TINY, gpus=1, env={"CUDA_LAUNCH_BLOCKING": str(1 - int(setting))}).only(fault)
+
+
+CUDA_GRAPHS = """
+net = torch.compile(mlp().cuda(), mode="reduce-overhead", dynamic=True)
+import gpuwatch
+with torch.no_grad():
+    for number in range(500):
+        net(torch.rand(16 + (number % 2 if FIXED else number // 2), 8, device="cuda"))
+        kernel(0.004)
+        gpuwatch.step()
+"""
+
+
+def test_cuda_graphs_that_are_recorded_again_and_again(timed):
+    timed(CUDA_GRAPHS, timeout=200).only("recompiling", "net(torch", ["CUDA graph", "fixed shapes"])
+    assert timed(CUDA_GRAPHS, "--fixed", timeout=200).is_healthy()

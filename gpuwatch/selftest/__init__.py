@@ -1,0 +1,11 @@
+"""`gpuwatch doctor --test`: checks gpuwatch against this machine's real GPU, where the truth is known."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+
+class Check(Struct):
+    name: str
+    passed: bool
+    result: str

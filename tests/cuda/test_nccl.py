@@ -1,0 +1,121 @@
+"""Ranks that wait for each other in torch's real ProcessGroupNCCL."""
+
+import re
+import textwrap
+
+import pytest
+import torch.distributed as dist
+
+from gpuwatch.capture import internals
+from gpuwatch.recording.reader import read_run
+
+JOIN = """
+import torch.distributed as dist
+from support.kernels import kernel
+RANK = int(os.environ["RANK"])
+torch.cuda.set_device(RANK)
+dist.init_process_group("nccl")
+net = nn.parallel.DistributedDataParallel(mlp().cuda()); optimizer = sgd(net)
+def step(seconds):
+    kernel(seconds)
+    learn(optimizer, net(torch.rand(8, 8, device="cuda")))
+"""
+
+
+def script(source):
+    return JOIN + textwrap.dedent(source) + "\ntorch.cuda.synchronize()\ndist.destroy_process_group()\n"
+
+
+def test_a_wait_in_nccl_has_its_own_ledger_entry(lab):
+    source = """
+    for _ in range(25):
+        step(0.02)
+        torch.cuda.synchronize()
+        time.sleep(0.07 * (RANK == 0))
+    """
+    run = lab.run(script(source), ranks=2)
+    run.only("straggler", "time.sleep(0.07", ["reads 100% busy"])
+    late, waiting = run.diagnosis.devices
+    assert (late.idle_by_cause["host-work"] > 0.5, waiting.idle_by_cause["waiting-on-peers"] > 0.4) == (True, True)
+    assert sum(waiting.ledger.values()) == pytest.approx(1)
+
+
+def test_one_rank_evaluates_while_the_other_waits(lab):
+    source = """
+    for epoch in range(5):
+        for _ in range(16):
+            step(0.02)
+        with torch.no_grad():
+            for _ in range(16 if RANK == 0 or FIXED else 0):
+                net.module(torch.rand(8, 8).cuda())
+                kernel(0.025)
+        dist.barrier()
+    """
+    says = ["for rank 0", "share of the evaluation"]
+    assert lab.broken_and_fixed(script(source), "straggler", says=says, ranks=2).share == pytest.approx(0.5, abs=0.15)
+
+
+def test_ranks_that_are_late_in_turn_do_not_arrive_together(lab):
+    source = """
+    for number in range(40):
+        time.sleep(0.08 * (number % 2 == RANK))
+        step(0.01)
+        torch.cuda.synchronize()
+    """
+    lab.run(script(source), ranks=2).only("straggler", "number % 2", ["whichever rank came last"])
+
+
+def test_ranks_that_arrive_together_and_sit_in_a_collective(lab):
+    source = """
+    on_the_host, table = dist.new_group(backend="gloo"), torch.ones(20 << 20)
+    for _ in range(40):
+        step(0.01)
+        dist.all_reduce(table, group=on_the_host)
+    """
+    assert (
+        lab.run(script(source), ranks=2).only("communication-bound", "dist.all_reduce", ["in collectives"]).share > 0.3
+    )
+
+
+def test_traffic_that_compute_does_not_hide_by_ddps_own_timers(lab):
+    source = """
+    net = nn.parallel.DistributedDataParallel(mlp(4096).cuda()); optimizer = sgd(net)
+    for _ in range(40):
+        learn(optimizer, net(torch.rand(8192, 4096, device="cuda")))
+        torch.cuda.synchronize()
+    """
+    lab.run(script(source), ranks=2, env={"SIM_GPU_LINK_GBS": "2"}).only(
+        "communication-bound", says=["DDP's own timers"]
+    )
+    assert lab.run(script(source), ranks=2).is_healthy()
+
+
+def test_a_host_that_is_late_with_its_gpu_full_holds_nobody_up(lab):
+    source = """
+    for _ in range(25):
+        time.sleep(0.05 * (RANK == 0))
+        step(0.1)
+    """
+    assert lab.run(script(source), ranks=2).is_healthy()
+
+
+def test_a_hot_gpu_is_measured_against_its_peer(lab):
+    run = lab.run(script("for _ in range(60):\n    step(0.02)"), ranks=2, env={"SIM_GPU_HOT": "1"})
+    assert run.only("throttled", says=["GPU 1", "1,980 MHz on GPU 0"]).share == pytest.approx(0.5, abs=0.1)
+
+
+def test_each_gpu_is_read_by_one_rank(lab):
+    run = lab.run(script("for _ in range(20):\n    step(0.05)"), ranks=2)
+    readings = [log.tables["readings"] for log in read_run(run.path)]
+    for card in range(2):
+        first, second = sorted((table["time"][table["card"] == card] for table in readings), key=len)
+        assert len(second) > 2
+        assert not len(first) or first.min() > second.max()  # it may take over once the other has ended
+
+
+def test_every_method_of_a_group_that_communicates_is_watched():
+    methods = {name: getattr(dist.ProcessGroup, name).__doc__ or "" for name in dir(dist.ProcessGroup)}
+    return_work = {name for name, doc in methods.items() if re.search(r"-> \S*Work\b", doc)}
+    move_no_data = {"_end_coalescing", "reconfigure"}
+    assert len(return_work) > 20
+    assert return_work - move_no_data <= {*internals.COLLECTIVES, *internals.POINT_TO_POINT}
