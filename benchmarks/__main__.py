@@ -1,6 +1,7 @@
 """Prints the tables of docs/performance.md. Name some of the parts, workloads or tools to run only those."""
 
 import argparse
+import contextlib
 import os
 import platform
 import shutil
@@ -88,20 +89,32 @@ def reports(names, seconds):
         "512 ranks for 10 minutes": Job(512, 600, straggler=137),
     }
     for title, job in jobs.items():
-        with tempfile.TemporaryDirectory() as folder:
-            # In a child, or the generator's memory would count towards the report's.
-            subprocess.run(
-                [sys.executable, "-c", f"from benchmarks.generate import *; {job!r}.write(Path({folder!r}))"],
-                check=True,
-            )
-            _report(f"Report of {title}", Path(folder))
+        with _generated(job) as folder:
+            _report(f"Report of {title}", folder)
 
 
-def _report(title, run):
+def week(names, seconds):
+    """Apart from the rest, since it writes 23 GB."""
+    for title, job in {"an hour": Job(64, 3600), "7 days": Job(64, 7 * 86_400, stall=(300_000, 300_090))}.items():
+        with _generated(job) as folder:
+            _report(f"Report of 64 ranks for {title}", folder)
+            _report(f"Report of the last 10 minutes of {title}", folder, "--last", "10m")
+
+
+@contextlib.contextmanager
+def _generated(job):
+    with tempfile.TemporaryDirectory() as folder:
+        # In a child, or the generator's memory would count towards the report's.
+        code = f"from benchmarks.generate import *; {job!r}.write(Path({folder!r}))"
+        subprocess.run([sys.executable, "-c", code], check=True)
+        yield Path(folder)
+
+
+def _report(title, run, *options):
     from playwright.sync_api import sync_playwright
 
     began = time.perf_counter()
-    usage = os.wait4(subprocess.Popen([*GPUWATCH, "report", run], stderr=subprocess.DEVNULL).pid, 0)[2]
+    usage = os.wait4(subprocess.Popen([*GPUWATCH, "report", run, *options], stderr=subprocess.DEVNULL).pid, 0)[2]
     seconds, page = time.perf_counter() - began, run / "report.html"
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"]).new_page()
@@ -122,7 +135,7 @@ def chosen(names, choices):
     return [choice for choice in choices if choice in names] or choices
 
 
-PARTS = {part.__name__: part for part in (steps, start, footprint, reports)}
+PARTS = {part.__name__: part for part in (steps, start, footprint, reports, week)}
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", help=", ".join([*PARTS, *CPU_WORKLOADS, *GPU_WORKLOADS, *TOOLS]))
 parser.add_argument("--seconds", type=float, default=45, help="of paired blocks for each of gpuwatch's step times")
@@ -130,6 +143,10 @@ options = parser.parse_args()
 if unknown := set(options.names) - {*PARTS, *CPU_WORKLOADS, *GPU_WORKLOADS, *TOOLS}:
     parser.error(f"unknown: {', '.join(unknown)}")
 print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
-for name in chosen(options.names, list(PARTS)) if not options.names or set(options.names) & set(PARTS) else ["steps"]:
+for name in (
+    (chosen(options.names, list(PARTS)) if options.names else list(PARTS)[:-1])
+    if not options.names or set(options.names) & set(PARTS)
+    else ["steps"]
+):
     print()
     PARTS[name](options.names, options.seconds)

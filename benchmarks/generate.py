@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuwatch.recording import facts
+from gpuwatch.recording import facts, summary  # noqa: F401 (the writer keeps a summary once it is imported)
 from gpuwatch.recording.format import TABLES, Batch
 from gpuwatch.recording.writer import Writer
 
-START = 1_700_000_000.0
+START, DAY = 1_700_000_000.0, 86_400
 GPUS_PER_HOST, LAYERS, WARM_UP = 8, 100, 5.0
 SOURCE = "for batch in loader:\n    loss = model(batch)\n    loss.backward()\n    optimizer.step()\n    log(loss)\n"
 FORWARD, BACKWARD, LOG = 1, 3, 4  # nodes
@@ -43,10 +43,13 @@ class Job:
         writer = Writer(run, process)
         nodes = [(-1, 0), (0, 4), (-1, 1), (2, 5), (-1, 2), (-1, 3)]
         writer.write(started, self._facts(rank, host, index, started), {"nodes": nodes})
-        tables = {name: _by_second(name, columns, self.seconds) for name, columns in self._rows(rank, index).items()}
-        for second in range(self.seconds):
-            time = started + (second + 1) * (1 + host * self.drift)
-            writer.write_batch(Batch(time, [], {name: rows[second] for name, rows in tables.items() if rows[second]}))
+        # Capture writes every second. Larger batches make the days that no report reads in full quicker to write.
+        recent = max(self.seconds - DAY, 0)
+        edges = np.concatenate([np.arange(0, recent, 60), np.arange(recent, self.seconds + 1)])
+        tables = {name: _by_batch(name, columns, edges) for name, columns in self._rows(rank, index).items()}
+        for n, second in enumerate(edges[1:].tolist()):
+            time = started + second * (1 + host * self.drift)
+            writer.write_batch(Batch(time, [], {name: rows[n] for name, rows in tables.items() if rows[n]}))
         writer.write(time, [facts.Ended(time=time)], {})
         writer.close()
 
@@ -138,10 +141,12 @@ class Job:
         }
 
 
-def _by_second(table: str, columns: dict[str, np.ndarray | float], seconds: int) -> list[bytes]:
+def _by_batch(table: str, columns: dict[str, np.ndarray | float], edges: np.ndarray) -> list[bytes]:
     times = np.asarray(columns["time"])
     rows = np.zeros(len(times), [(name, "<" + code) for name, code in TABLES[table].items()])
-    for name, values in (columns | {"time": times - np.floor(times) - 1}).items():
+    positions = np.searchsorted(times, edges)
+    written = np.pad(np.repeat(edges[1:], np.diff(positions)), (positions[0], len(times) - positions[-1]))
+    for name, values in (columns | {"time": times - written}).items():
         rows[name] = values
-    data, ends = rows.tobytes(), np.searchsorted(times, np.arange(seconds + 1)) * rows.itemsize
+    data, ends = rows.tobytes(), positions * rows.itemsize
     return [data[start:end] for start, end in zip(ends[:-1].tolist(), ends[1:].tolist(), strict=True)]

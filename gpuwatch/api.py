@@ -19,7 +19,7 @@ from gpuwatch.errors import GpuwatchError, say
 from gpuwatch.launch import settings, startup
 from gpuwatch.launch.command import short_name
 from gpuwatch.launch.folders import choose_folder
-from gpuwatch.recording.folder import unwritable
+from gpuwatch.recording.folder import REPORTS
 from gpuwatch.recording.presence import Presence
 from gpuwatch.recording.sources import WRITING
 from gpuwatch.result import Run
@@ -34,7 +34,7 @@ _started: Watch | None = None
 
 class Watch(contextlib.ContextDecorator):
     def __init__(self, out: Folder, run_id: str | None, ignore: Iterable[str]) -> None:
-        self._out = None if out is None else Path(out).expanduser()
+        self._out = None if out is None else Path(os.path.expanduser(out))
         self._run_id, self._ignore = run_id, known_ids(ignore)
         self._open: list[tuple[Run, Callable[[BaseException | None], None]]] = []
 
@@ -52,7 +52,10 @@ class Watch(contextlib.ContextDecorator):
         return self._open[-1][0]
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._open.pop()[1](error)
+        try:
+            self._open.pop()[1](error)
+        except Exception as own:  # it must not take the place of the script's exception, or of the next line
+            say(f"the recording could not be closed ({type(own).__name__}: {own}).")
 
     def _join(self, outer: capture.Session) -> tuple[Run, Callable[[BaseException | None], None]]:
         run = Run(outer.recorder.run, self._ignore)
@@ -63,16 +66,22 @@ class Watch(contextlib.ContextDecorator):
         return run, lambda error: None
 
     def _begin(self) -> tuple[Run, Callable[[BaseException | None], None]]:
+        try:
+            return self._record()
+        except Exception as error:
+            say(f"nothing is recorded ({error}). The training is not affected.")
+            if capture.current:
+                capture.current.end()
+            return Run(self._out or REPORTS, self._ignore), lambda error: None
+
+    def _record(self) -> tuple[Run, Callable[[BaseException | None], None]]:
         from gpuwatch.capture.cards import CardSampler
         from gpuwatch.capture.host_memory import watch_host_memory
 
         script = "notebook" if in_notebook() else short_name(sys.orig_argv or ["python"])
         path, run_id = choose_folder(self._out, self._run_id, script)
         run, presence, pid = Run(path, self._ignore), Presence(path), os.getpid()
-        try:
-            session = capture.Session(path, run_id)
-        except OSError as error:
-            raise unwritable(path, error) from None
+        session = capture.Session(path, run_id)
         CardSampler(session.recorder)
         watch_host_memory(session.recorder)
         session.recorder.before_flush(WRITING, presence.refresh)

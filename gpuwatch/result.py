@@ -16,14 +16,16 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from gpuwatch.analysis.model import Diagnosis, Finding
-    from gpuwatch.recording.reader import Log
+    from gpuwatch.recording.log import Log
 
 
 class Run:
     """What was found in one run. While the run goes on, each question is answered from what is recorded so far."""
 
-    def __init__(self, path: Path, ignore: Iterable[str] = (), live: bool | None = None) -> None:
-        self.path = path
+    def __init__(
+        self, path: Path, ignore: Iterable[str] = (), live: bool | None = None, last: float | None = None
+    ) -> None:
+        self.path, self._last = path, last
         self._ignore = known_ids(ignore)
         self._flush: Callable[[], object] | None = None
         self._live, self._follows = live, True
@@ -90,12 +92,15 @@ class Run:
 
         if self._flush:
             self._flush()
-        return read_run(self.path)
+        return read_run(self.path, self._last)
 
 
-def load(path: str | os.PathLike[str], ignore: Iterable[str] = ()) -> Run:
-    """Opens a saved run: finished, crashed, or as far as it has come. It needs no GPU and no torch."""
-    run = Run(Path(path).expanduser(), ignore)
+def load(path: str | os.PathLike[str], ignore: Iterable[str] = (), *, last: float | None = None) -> Run:
+    """Opens a saved run: finished, crashed, or as far as it has come. It needs no GPU and no torch.
+
+    With `last`, only that many seconds at the run's end are judged.
+    """
+    run = Run(Path(path).expanduser(), ignore, last=last)
     run._follows = False
     try:
         _ = run.diagnosis  # so that a bad path fails here

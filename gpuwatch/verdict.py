@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import random
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuwatch.errors import say
+from gpuwatch.errors import say, write_to_stderr
 from gpuwatch.recording.folder import REPORT_HTML
 from gpuwatch.result import Run
 
@@ -27,9 +28,7 @@ def conclude(run: Run, inline: bool = False) -> Diagnosis | None:
         if inline:
             run._ipython_display_()
         else:
-            from gpuwatch.report.terminal import print_verdict
-
-            print_verdict(diagnosis, sys.stderr)
+            print_to_stderr(diagnosis)
     except Exception as error:
         say(f"no report could be made of {shown(run.path)}: {error}")
         return None
@@ -52,13 +51,41 @@ def try_to_write(run: Run) -> bool:
 
 @contextlib.contextmanager
 def progress(what: str) -> Iterator[None]:
-    if sys.stderr is not sys.__stderr__ or not os.isatty(2):  # a script's own stream may lack isatty()
+    """A line that is wiped again, on a terminal."""
+    on_terminal = _stderr_is_a_terminal()
+    if on_terminal:
+        write_to_stderr(f"{what}...")
+    try:
         yield
-        return
-    from rich.console import Console
+    finally:
+        if on_terminal:
+            write_to_stderr(f"\r{' ' * (len(what) + 3)}\r")
 
-    with Console(stderr=True, force_jupyter=False).status(what):
-        yield
+
+def print_to_stderr(diagnosis: Diagnosis) -> None:
+    from gpuwatch.report.terminal import print_verdict
+
+    page = _Page()
+    print_verdict(diagnosis, page)
+    write_to_stderr(page.getvalue())
+
+
+class _Page(io.StringIO):
+    """Looks like stderr to rich, which would exit the process if it wrote to a dead pipe itself."""
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return getattr(sys.stderr, "encoding", None) or "utf-8"
+
+    def isatty(self) -> bool:
+        return _stderr_is_a_terminal()
+
+
+def _stderr_is_a_terminal() -> bool:
+    try:
+        return bool(sys.stderr.isatty())
+    except Exception:  # it may be closed, or the script's own object
+        return False
 
 
 def shown(path: Path) -> str:

@@ -1,5 +1,7 @@
 """Each fix that is shown as a diff is applied, and the script is run again."""
 
+import re
+
 import pytest
 
 from gpuwatch.demos import DEMOS
@@ -62,3 +64,70 @@ def test_each_demo_broken_and_fixed(lab, name):
 def test_no_diff_that_would_not_parse(lab):
     source = DEMOS["split-mismatch"].source().replace("(TextCnn().cuda())", "((TextCnn().cuda()))")
     assert lab.run(lab.write(source, prelude=""), gpus=4).only("split-mismatch", says=["dim=1"]).diff is None
+
+
+BYPASS = """import torch
+model = torch.nn.DataParallel(torch.nn.Linear(4, 4)).cuda()
+for _ in range(20):
+    x = torch.ones(8, 4).cuda()  # before
+    y = model.module(x)
+    y.sum().backward()  # after
+    print(end="")
+"""
+SAVED = {
+    "mixed-endings": BYPASS.replace("# before\n", "# before\r\n").encode(),
+    "latin-1": ("# coding: latin-1\n" + BYPASS.replace("before", "données")).encode("latin-1"),
+    "latin-1-below": ("# coding: latin-1\n" + BYPASS.replace("after", "données")).encode("latin-1"),
+    "secret-below": BYPASS.replace("after", "password: abc").encode(),
+    "last-line": BYPASS.partition("\n    y.sum")[0].encode("utf-8-sig"),
+    "form-feed": BYPASS.replace("before", "\u2028\f").encode(),
+}
+
+
+def apply_as_it_says(lab, diff, folder):
+    notes = "".join(line for line in diff.splitlines(True) if line.startswith("#"))
+    folder = folder / (re.search(r"Apply this in (.*)", notes) or [0, "."])[1]
+    options = re.findall(r"--unidiff-zero", notes)
+    lab.command("git", "apply", *options, "-", input=diff.encode(), text=False, cwd=folder, check=True)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_diff_changes_the_one_line_and_no_other_byte(lab, name):
+    script = lab.write("")
+    script.write_bytes(SAVED[name])
+    diff = lab.run(script).only("wrapper-bypassed").diff
+    assert diff.startswith("#") == name.endswith("below")
+    apply_as_it_says(lab, diff, lab.folder)
+    assert script.read_bytes() == SAVED[name].replace(b"model.module(", b"model(")
+
+
+@pytest.mark.parametrize(("folder", "path"), [(".", "link.py"), (".", "linked/train.py"), ("exp", "../src/train.py")])
+def test_a_diff_applies_through_links_and_from_another_folder(lab, folder, path):
+    script = lab.write(BYPASS, "src/train.py", prelude="")
+    (lab.folder / "exp").mkdir()
+    (lab.folder / "link.py").symlink_to("src/train.py")
+    (lab.folder / "linked").symlink_to("src")
+    lab.command("git", "init", "-q")
+    lab.gpuwatch("run", "--virtual-gpus", 2, "--out", lab.folder / "out", path, cwd=lab.folder / folder)
+    apply_as_it_says(lab, lab.findings()["findings"][0]["diff"], lab.folder / folder)
+    assert "y = model(x)" in script.read_text()
+
+
+EDITS_ITSELF = "import pathlib\nme = pathlib.Path(__file__)\nme.write_text({})\n"
+
+
+def test_a_script_that_is_edited_after_its_launch_is_quoted_as_it_ran(lab):
+    script = lab.write(EDITS_ITSELF.format("'# notes\\n' * 3 + me.read_text()") + BYPASS, prelude="")
+    lab.gpuwatch("run", "--virtual-gpus", 2, "--out", "out", script)
+    assert "train.py:8 calls `model.module(x)`" in lab.findings()["headline"]
+
+
+@pytest.mark.parametrize(
+    "edit", ["'# notes\\n' + me.read_text()", "me.read_text().replace('model' + '.module', 'other')"]
+)
+def test_a_file_that_was_edited_before_it_could_be_read_is_not_quoted(lab, edit):
+    run = lab.run(lab.write(EDITS_ITSELF.format(edit) + BYPASS, prelude=""))
+    finding = run.only("wrapper-bypassed")
+    assert (finding.location.line, finding.location.excerpt, finding.diff) == (8, (), None)
+    assert any("train.py was edited after the launch" in note for note in run.diagnosis.notes)
+    assert "``" not in finding.title + "".join(finding.evidence)

@@ -335,18 +335,6 @@ print("trained")
 """
 
 
-def test_a_full_disk(lab):
-    fill = (
-        "os.dup2(os.open('/dev/full', os.O_WRONLY), "
-        "sys.modules['gpuwatch.capture.session'].current.recorder._writer._file.fileno())"
-    )
-    run = lab.run(STEPS.format(f"time.sleep(1.2); {fill}"), gpus=1)
-    assert (run.codes, run.stdout, run.stderr.count("\n")) == ([0], "trained\n", 1)
-    assert "No space left" in run.stderr
-    assert any("recording ends there" in line for line in run.diagnosis.not_measured)
-    assert run.diagnosis.devices[0].module_calls == 20
-
-
 def test_a_deleted_run_folder_is_put_back(lab):
     run = lab.run(STEPS.format("import shutil; shutil.rmtree(os.environ['GPUWATCH_RUN'])"), gpus=1)
     assert (run.codes, run.stdout, run.stderr.count("\n")) == ([0], "trained\n", 1)

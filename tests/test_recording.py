@@ -1,5 +1,9 @@
-"""The recording opens up to any tear, refuses damage, and gives nothing away."""
+"""The recording opens up to any tear, and around any damage."""
 
+import shutil
+from pathlib import Path
+
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,14 +11,12 @@ from hypothesis import strategies as st
 import gpuwatch
 from gpuwatch.capture import cgroups
 from gpuwatch.capture.marks import thin
-from gpuwatch.capture.redaction import redact, redact_command
 from gpuwatch.ranges import from_ranges, to_ranges
-from gpuwatch.recording import reader
-from gpuwatch.recording.facts import Source
 from gpuwatch.recording.writer import frame
 from support.lab import Lab
 from support.replay import replay
 
+SAMPLES = Path(__file__).parents[1] / "reports/samples"
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 SCRIPT = """
 from gpuwatch.capture import session
@@ -70,29 +72,66 @@ def test_a_tear_before_the_first_batch_leaves_no_recording(whole, open_bytes):
 
 
 @SEEDED
-@given(where=st.floats(0, 0.99), bit=st.integers(0, 7))
-def test_any_flipped_bit_is_refused(whole, open_bytes, where, bit):
-    data = bytearray(whole)
-    data[int(where * len(whole))] ^= 1 << bit
-    with pytest.raises(gpuwatch.GpuwatchError, match=r"damaged|not a gpuwatch recording|upgrade"):
-        open_bytes(data)
+@given(where=st.floats(0, 0.999), bit=st.integers(0, 7))
+def test_a_flipped_bit_costs_one_batch_and_is_named(whole, open_bytes, where, bit):
+    ends, data, sound = batch_ends(whole), bytearray(whole), open_bytes(whole)
+    position = ends[0] + int(where * (len(whole) - ends[0]))
+    data[position] ^= 1 << bit
+    lines = dict(zip(*(sound.tables["probes"][column] for column in ("time", "location")), strict=True))
+    run = open_bytes(data)
+    samples, diagnosis = run.tables["probes"].dropna(subset="location"), run.diagnosis
+    assert any("damaged" in note and "skipped" in note for note in diagnosis.notes)
+    assert "bug" not in str(diagnosis.unjudged)
+    assert len(run.tables["probes"]) > 0.7 * len(lines)
+    assert [lines[time] for time in samples["time"]] == list(samples["location"])  # no line has moved to another stack
+    assert [each.id for each in diagnosis.findings] == ["wrapper-bypassed"] or diagnosis.unjudged
 
 
-def test_a_newer_or_a_senseless_recording_is_refused(whole, open_bytes):
+@pytest.mark.parametrize("sample", ["bypassed-wrapper", "straggler"])
+@pytest.mark.parametrize("where", [0.001, 0.01, 0.3, 0.999])
+def test_a_flipped_bit_in_any_file_of_format_1(tmp_path, sample, where):
+    for number in range(2):
+        run = Path(shutil.copytree(SAMPLES / sample, tmp_path / str(number)))
+        file = sorted(run.rglob("*.gpuwatch"))[number]
+        data = bytearray(file.read_bytes())
+        data[int(where * len(data))] ^= 4
+        file.write_bytes(data)
+        diagnosis = gpuwatch.load(run).diagnosis
+        assert "bug" not in str(diagnosis.unjudged)
+        assert {each.id for each in diagnosis.findings} <= {
+            each.id for each in gpuwatch.load(SAMPLES / sample).findings
+        }
+
+
+def test_a_side_file_from_macos_and_a_file_that_is_no_recording(whole, tmp_path):
+    for name, data in {"script-1.gpuwatch": whole, "._script-1.gpuwatch": b"\0\5\x16\7" + bytes(200)}.items():
+        (tmp_path / name).write_bytes(data)
+    notes = gpuwatch.load(tmp_path).diagnosis.notes
+    (tmp_path / "notes.gpuwatch").write_text("what we tried today\n" * 20)
+    diagnosis = gpuwatch.load(tmp_path).diagnosis
+    assert [note for note in diagnosis.notes if note not in notes] == [
+        "notes.gpuwatch could not be read, and was skipped."
+    ]
+    assert (diagnosis.findings[0].id, len(notes)) == ("wrapper-bypassed", 1)
+
+
+def test_a_newer_format_is_refused(whole, open_bytes):
     with pytest.raises(gpuwatch.GpuwatchError, match=r"format 3 .* upgrade"):
         open_bytes(whole.replace(b"recording 2\n", b"recording 3\n"))
-    with pytest.raises(gpuwatch.GpuwatchError, match="damaged"):
-        open_bytes(whole + frame(b"\x93\x01\x91\x01\x80"))
+
+
+def test_unknown_kinds_of_fact_and_table_are_skipped(whole, open_bytes):
+    start, end = batch_ends(whole)[1:3]
+    time, facts, tables, *rest = msgspec.msgpack.decode(whole[start + 12 : end])
+    newer = [time, [{"type": "FromTheFuture", "id": 1}, *facts], tables | {"future": b"123"}, *rest, "more"]
+    altered = open_bytes(whole[:start] + frame(msgspec.msgpack.encode(newer)) + whole[end:]).diagnosis
+    assert altered == open_bytes(whole).diagnosis
+
+
+def test_a_sound_batch_that_makes_no_sense_is_skipped(whole, open_bytes):
     unknown_stack = b"\x93\x01\x90\x81\xa6probes\xc4\x15" + bytes(8) + (10**9).to_bytes(4, "little") + bytes(9)
-    with pytest.raises(gpuwatch.GpuwatchError, match="damaged"):
-        open_bytes(whole + frame(unknown_stack))
-
-
-def test_an_oversized_run_is_refused_unread(tmp_path):
-    with (tmp_path / "huge.gpuwatch").open("wb") as file:
-        file.truncate(reader.MAX_RUN_BYTES + 1)
-    with pytest.raises(gpuwatch.GpuwatchError, match="the limit is 4 GiB"):
-        gpuwatch.load(tmp_path)
+    for payload in (b"\x93\x01\x91\x01\x80", unknown_stack):
+        assert open_bytes(whole + frame(payload)).findings[0].id == "wrapper-bypassed"
 
 
 def test_a_report_shows_the_source_as_it_was_and_reads_no_file(lab):
@@ -106,63 +145,6 @@ def test_two_runs_in_one_folder_are_refused(tmp_path):
         replay(name, tmp_path / name)
     with pytest.raises(gpuwatch.GpuwatchError, match="2 different runs"):
         gpuwatch.load(tmp_path)
-
-
-def test_no_secret_reaches_the_recording(lab):
-    source = """
-    API_KEY = "hunter2-in-source"
-    mlp()(torch.tensor([1234.5678] * 8))
-    raise OSError("cannot reach https://me:" + "in-" + "error@example.org/x")
-    """
-    arguments = ["--hf-token", "in-argv", "--db=postgres://me:in-url@db/x", "wandb.api_key=in-override"]
-    run = lab.run(source, *arguments, gpus=0, env={"HF_TOKEN": "in-environment"})
-    (log,) = reader.read_run(run.path)
-    recorded = next(run.path.rglob("*.gpuwatch")).read_bytes()
-    assert not [s for s in (b"hunter2", b"in-argv", b"in-url", b"in-override", b"in-env", b"in-error") if s in recorded]
-    assert log.process.command[2:] == ["--hf-token", "***", "--db=postgres://***@db/x", "wandb.api_key=***"]
-    assert 'API_KEY = "***"' in log.all(Source)[-1].text
-
-
-@pytest.mark.parametrize(
-    ("words", "masked"),
-    [
-        ("--password=x --apiKey y --auth-token -z --lr 3", "--password=*** --apiKey *** --auth-token *** --lr 3"),
-        ("AWS_SECRET_ACCESS_KEY=x python", "AWS_SECRET_ACCESS_KEY=*** python"),
-        ("--url https://h/x?sig=abc&part=2", "--url https://h/x?sig=***&part=2"),
-        ("--name hf_" + "a" * 30, "--name ***"),
-        ("--use-auth-token --epochs 3", None),
-        ("--tokenizer bert --max-tokens 5 --pad-token x --label_key y --monkey z", None),
-    ],
-)
-def test_masking_a_command(words, masked):
-    assert redact_command(words.split()) == (masked or words).split()
-
-
-def test_masking_a_command_inside_a_shell_command():
-    command = ["sh", "-c", "HF_TOKEN=abc python train.py --hf-token 'x y' --password hunter2 --lr 3"]
-    assert redact_command(command)[2] == "HF_TOKEN=*** python train.py --hf-token '***' --password *** --lr 3"
-
-
-@pytest.mark.parametrize(
-    ("line", "masked"),
-    [
-        ('wandb.login(key="abc123")', 'wandb.login(key="***")'),
-        ("os.environ['HF_TOKEN'] = 'abc'", "os.environ['HF_TOKEN'] = '***'"),
-        ('{"password": "abc"}', '{"password": "***"}'),
-        ('os.environ.setdefault("WANDB_API_KEY", "abc123")', 'os.environ.setdefault("WANDB_API_KEY", "***")'),
-        ('add_argument("--token", default="secret")', 'add_argument("--token", default="***")'),
-        ('API_TOKEN = (\n    "abc"\n)', 'API_TOKEN = (\n    "***"\n)'),
-        ('secret: str | None = """a\nb"""', 'secret: str | None = """***\n"""'),
-        ("# export WANDB_API_KEY=abc", "# export WANDB_API_KEY=***"),
-        ('os.environ["PGPASSWORD"] = "abc"', 'os.environ["PGPASSWORD"] = "***"'),
-        ('token = os.getenv("HF_TOKEN") or "abc"', 'token = os.getenv("HF_TOKEN") or "***"'),
-        ('login("abc")', 'login("***")'),
-        ("load(name, token=token); sorted(x, key=len)", None),
-        ('for name in ("key", "value"): pad_token = "<pad>"', None),
-    ],
-)
-def test_masking_source(line, masked):
-    assert redact(line, is_code=True) == (masked or line)
 
 
 @SEEDED

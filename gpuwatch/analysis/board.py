@@ -12,7 +12,7 @@ import numpy as np
 from gpuwatch.analysis import words
 from gpuwatch.analysis.program import Program
 from gpuwatch.recording.facts import Context, Tenant, Tenants
-from gpuwatch.recording.reader import Table
+from gpuwatch.recording.log import Table
 
 _LONGEST_SAMPLE = 2.0  # a reading speaks for at most this many seconds before it
 

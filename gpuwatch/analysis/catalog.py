@@ -51,7 +51,7 @@ IDS = (
 )
 
 
-_WHERE_IT_RAN = (sources.MODULES, sources.MODULE_COUNTS, sources.WRAPPERS, sources.DEVICES)
+_WHERE_IT_RAN = (sources.DAMAGED, sources.MODULES, sources.MODULE_COUNTS, sources.WRAPPERS, sources.DEVICES)
 _NEEDS = {
     **dict.fromkeys((*PLACEMENT, "gather-imbalance", "stray-context"), _WHERE_IT_RAN),
     **dict.fromkeys(("cuda-unavailable", "mask-too-late"), (sources.DEVICES, sources.CUDA_SETTINGS)),

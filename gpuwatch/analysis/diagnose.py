@@ -20,7 +20,7 @@ from gpuwatch.analysis.rules import find_all
 from gpuwatch.analysis.views import circumstances, flames, gpus, timeline
 from gpuwatch.analysis.views.headline import headline
 from gpuwatch.analysis.views.module_map import module_map
-from gpuwatch.recording.reader import Log
+from gpuwatch.recording.log import Log
 
 
 def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = None) -> Diagnosis:
@@ -43,6 +43,7 @@ def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = 
         command=shlex.join([PurePath(program).name, *arguments]),
         started=job.started,
         seconds=job.seconds,
+        judged_from=job.since,
         outcome=job.outcome,
         exit_code=job.exit_code,
         virtual=job.virtual,
@@ -107,4 +108,6 @@ def _group(
         group.idle_flame = flames.flame(samples, idle, f"{typical.title} idle")
         group.idle_modules = flames.modules_during(samples, account.all_idle * samples.steady)
     group.track = timeline.track(boards, account, idle, edges)
+    if evidence.job.since:
+        timeline.add_earlier(group.track, boards, edges, evidence.job.since)
     return group

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import ast
-import difflib
-import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuwatch.analysis.syntax import Piece, callee, parse
-from gpuwatch.recording.facts import Source
-from gpuwatch.recording.format import REDACTED
+from gpuwatch.analysis.unified_diff import unified_diff
 
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -29,35 +26,24 @@ def diff(edits: Iterable[Edit]) -> str | None:
     by_file: dict[str, dict[tuple[object, ...], Edit]] = {}
     for edit in edits:
         by_file.setdefault(edit.piece.file, {})[edit[1:]] = edit
-    parts = [_diff_file(list(each.values())) for each in by_file.values()]
-    return "".join(parts) if parts and all(parts) else None
+    if not by_file:
+        return None
+    program = next(iter(next(iter(by_file.values())).values())).piece.program
+    changes = {
+        program.files[file]: _edited(program.sources[file], list(each.values())) for file, each in by_file.items()
+    }
+    # An argument in brackets of its own, say, ends before they do.
+    return (
+        unified_diff(changes, program.process.directory) if all(parse(text).body for text in changes.values()) else None
+    )
 
 
-def _diff_file(edits: list[Edit]) -> str:
-    program, file = edits[0].piece.program, edits[0].piece.file
-    lines = program.sources[file].encode().splitlines(keepends=True)
+def _edited(text: str, edits: list[Edit]) -> str:
+    lines = [line + b"\n" for line in text.encode().removesuffix(b"\n").split(b"\n")]
     for edit in sorted(edits, key=lambda each: each.start)[::-1]:
         (first, start), (last, end) = edit.start, edit.end
         lines[first - 1 : last] = [lines[first - 1][:start] + edit.text.encode() + lines[last - 1][end:]]
-    source = next(each for each in program.log.all(Source) if each.path == file)
-    changed = b"".join(lines).decode()
-    if not parse(changed).body:  # an argument in brackets of its own, say, ends before they do
-        return ""
-    before, after = (_as_saved(text, source) for text in (source.text, changed))
-    path = program.short_path(file)
-    names = (path, path) if os.path.isabs(path) else (f"a/{path}", f"b/{path}")
-    # A redacted secret is not what the file holds, so a diff that shows one would not apply.
-    diffs = ("".join(difflib.unified_diff(before, after, *names, n=context)) for context in (2, 0))
-    return next((text for text in diffs if REDACTED not in text), "")
-
-
-def _as_saved(text: str, source: Source) -> list[str]:
-    """The lines with the file's own endings, or the diff would not apply."""
-    text = f"\ufeff{text}" if source.byte_order_mark else text
-    lines = [line + source.newline for line in text.removesuffix("\n").split("\n")]
-    if not source.ends_in_newline:
-        lines[-1] = lines[-1].removesuffix(source.newline) + "\n\\ No newline at end of file\n"
-    return lines
+    return b"".join(lines).decode()
 
 
 def replace(piece: Piece, text: str) -> Edit:

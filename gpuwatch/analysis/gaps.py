@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.board import Board
+from gpuwatch.analysis.earlier import idler_earlier
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.host_memory import find_host_memory
 from gpuwatch.analysis.job import Job
@@ -34,9 +35,10 @@ def gaps(evidence: Evidence) -> list[str]:
     ]
     if job.missing_ranks:
         said.append(f"There is no recording of {words.numbered('rank', job.missing_ranks)} of {job.world}.")
-    failed = evidence.failed_rules.items()
+    # A rule may also fail on a fact that refers to a lost one, which has been said above.
+    failed = [] if any(sources.DAMAGED in p.failures for p in job.programs) else evidence.failed_rules.items()
     said += [f"The rule `{name}` failed, which is a bug in gpuwatch: {error!r}." for name, error in failed]
-    return list(dict.fromkeys([*said, *_doubts_about_the_end(evidence)]))
+    return list(dict.fromkeys([*said, *idler_earlier(evidence), *_doubts_about_the_end(evidence)]))
 
 
 def why_unrecorded(job: Job) -> str | None:

@@ -12,8 +12,9 @@ from typing import Literal, NamedTuple
 from gpuwatch.analysis.clocks import clock_offsets, remove_drift
 from gpuwatch.analysis.program import Program
 from gpuwatch.errors import GpuwatchError
-from gpuwatch.recording.facts import Context, Ended, Killed
-from gpuwatch.recording.reader import Log
+from gpuwatch.recording import sources
+from gpuwatch.recording.facts import Context, Ended, Killed, Missing
+from gpuwatch.recording.log import Log
 
 _SILENT_SECONDS = 15.0  # a live process writes every second; a shared file system may lag
 _SIGNALS = 32
@@ -48,6 +49,8 @@ class Job:
             each.set_origin(self.started + self.clock_offsets.get(each.host, 0))
         remove_drift(list(self.ranks.values()))
         self.seconds = max(max(each.end for each in self.everyone), 1e-3)
+        self.since = max(each.since for each in self.everyone)
+        self.too_large = any(log.too_large for log in logs)  # and so nobody asked for the end alone
         self._live = live
 
     @cached_property
@@ -60,6 +63,9 @@ class Job:
         if self._live is not None:
             return self._live
         unended = [each for each in self.launchers or self.programs if not each.has_ended]
+        # A launcher whose last batch is damaged has lost the record of its end.
+        if all(each.has_ended for each in self.programs):
+            unended = [each for each in unended if sources.DAMAGED not in (m.what for m in each.log.all(Missing))]
         return any(time.time() - each.log.last_written < _SILENT_SECONDS for each in unended)
 
     @cached_property
@@ -118,7 +124,7 @@ class Job:
             return "stopped"
         if self.crashed or self.death or self.exit_code:
             return "crashed"
-        ended = self.exit_code == 0 or all(each.has_ended for each in self.launchers or self.programs)
+        ended = self.exit_code == 0 or all(each.has_ended for each in self.programs or self.launchers)
         return "finished" if ended else "stopped"
 
 

@@ -12,7 +12,7 @@ from gpuwatch.analysis.activities import LAUNCHING, Activity, runs_the_model
 from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.cores import Cores
 from gpuwatch.analysis.idleness import bit
-from gpuwatch.analysis.phases import PHASE_NAMES, Phase, Phases
+from gpuwatch.analysis.phases import PHASE_NAMES, Phase, Phases, lasting_recompiles
 from gpuwatch.analysis.samples import Samples
 from gpuwatch.recording.facts import CPU, LaunchBlocking
 from gpuwatch.recording.format import ANOMALY_DETECTION
@@ -89,6 +89,7 @@ def open_account(board: Board, samples: Samples, idle: np.ndarray, waiting: np.n
     if program.steps_on_cpu:
         relabel(activity == Activity.OPTIMIZER, "host-work")
     relabel((activity == Activity.FORWARD) & _is_not_the_model(samples, idle), "host-work")
+    relabel(_leaves_a_call_that_recompiles(samples), "recompiling")
     relabel(_prepares_a_save(samples), "checkpoint-stall")
     if cores.limited:
         relabel(loading | ((activity == Activity.OTHER_PYTHON) & (cores.threads > cores.available)), "cpu-limited")
@@ -124,10 +125,17 @@ def _is_not_the_model(samples: Samples, idle: np.ndarray) -> np.ndarray:
     in_loop = idle * samples.in_loop
     outside = [stack for stack in samples.by_stack(in_loop) if not runs_the_model(program.stack(stack))]
     lines = samples.hot_lines(in_loop * np.isin(samples.stack, outside))
-    passes = max(events.total for events in (steps, *program.events_of("forward", "no-grad")))
+    passes = max(events.in_view for events in (steps, *program.events_of("forward", "no-grad")))
     slow = {frame.place for frame, seconds in lines if seconds / passes >= _LONGER_THAN_LAUNCHING}
     stacks = [stack for stack in outside if (frame := program.user_frame(stack)) and frame.place in slow]
     return np.isin(samples.stack, stacks) | np.isin(samples.table["module"], list(on_cpu))
+
+
+def _leaves_a_call_that_recompiles(samples: Samples) -> np.ndarray:
+    """The compiler's own Python holds the GIL, so a probe often gets it only as the compiled call returns."""
+    program = samples.program
+    calls = {program.user_part(each.stack) for each in lasting_recompiles(program, samples.phases.steps)}
+    return np.isin(samples.stack, list(calls))
 
 
 def _prepares_a_save(samples: Samples) -> np.ndarray:
@@ -170,10 +178,10 @@ def with_hang(shares: dict[str, float], phases: Phases) -> dict[str, float]:
 
 
 def whole_run(shares: dict[str, float], phases: Phases) -> dict[str, float]:
-    """Spreads shares of steady time over the run, beside the other phases."""
-    total, steady = float(phases.edges[-1]), phases.seconds(Phase.STEADY)
+    """Spreads shares of steady time over the part of the run that was judged, beside the other phases."""
+    total, steady = float(phases.edges[-1]) - phases.seconds(Phase.EARLIER), phases.seconds(Phase.STEADY)
     if not steady:
         return shares
-    others = {name: phases.seconds(phase) / total for phase, name in PHASE_NAMES.items()}
+    others = {name: phases.seconds(phase) / total for phase, name in PHASE_NAMES.items() if phase != Phase.EARLIER}
     ledger = {entry: share * steady / total for entry, share in shares.items()} | others
     return {entry: share for entry, share in ledger.items() if share or entry == model.BUSY}

@@ -19,6 +19,7 @@ START_UP = "start-up"
 EVALUATION = "evaluation"
 WIND_DOWN = "wind-down"
 HANG = "hang"
+EARLIER = "earlier"  # in a long run, the time before the part that was judged
 WAITING_ON_PEERS = "waiting-on-peers"
 UNEXPLAINED = "unexplained"
 
@@ -203,6 +204,7 @@ class Diagnosis(Struct, kw_only=True):
     command: str
     started: float  # seconds since the epoch
     seconds: float
+    judged_from: float = 0.0  # of a long run, only the end is judged
     outcome: Literal["finished", "running", "crashed", "stopped"]
     exit_code: int | None = None
     virtual: bool

@@ -29,6 +29,7 @@ class Phase(IntEnum):
     EVALUATION = 2
     WIND_DOWN = 3
     HUNG = 4
+    EARLIER = 5
 
 
 _LOOP_PHASES = (Phase.STEADY, Phase.EVALUATION)
@@ -37,6 +38,7 @@ PHASE_NAMES = {
     Phase.EVALUATION: model.EVALUATION,
     Phase.WIND_DOWN: model.WIND_DOWN,
     Phase.HUNG: model.HANG,
+    Phase.EARLIER: model.EARLIER,
 }
 
 
@@ -75,12 +77,13 @@ def find_phases(program: Program, job_seconds: float, hung_since: float | None =
     start, end = _loop_span(program, steps) or (job_seconds, job_seconds)
     if not program.has_ended or program.raised:
         end = max(end, _latest_stall(program, steps, end))
-    layers = [
+    layers: list[tuple[Phase, list[model.Span]]] = [
         (Phase.STEADY, [(start, end)]),
         (Phase.WIND_DOWN, [(end, job_seconds)]),
         (Phase.EVALUATION, _evaluations(program, steps, start)),
         (Phase.START_UP, _first_times(program, steps) + _between_cells(program)),
         (Phase.HUNG, [] if hung_since is None else [(hung_since, job_seconds)]),
+        (Phase.EARLIER, [(0, program.since)]),
     ]
     times = [time for _, spans in layers for span in spans for time in span]
     edges = np.unique(np.clip([0, job_seconds, *times], 0, job_seconds))
@@ -153,8 +156,8 @@ def _evaluations(program: Program, steps: Events | None, start: float) -> list[m
     for passes in program.events_of("no-grad"):
         gaps, firsts = np.unique(np.searchsorted(steps.times, passes.times), return_index=True)
         lasts = np.append(firsts[1:], len(passes.times)) - 1
-        steps_in_gap = np.diff(steps.counts, prepend=0, append=steps.total + 1)[gaps]
-        every_step = steps_in_gap.sum() > steps.total / 2 and passes.total < 4 * steps.total
+        steps_in_gap = np.diff(steps.counts, prepend=steps.counts[0] - 1, append=steps.total + 1)[gaps]
+        every_step = steps_in_gap.sum() > steps.in_view / 2 and passes.in_view < 4 * steps.in_view
         for gap, first, last in () if every_step else zip(gaps, firsts, lasts, strict=True):
             calls = passes.counts[last] - passes.counts[first]
             begin, end = passes.times[first], passes.times[last]
@@ -170,7 +173,7 @@ def _first_times(program: Program, steps: Events | None) -> list[model.Span]:
     spans = []
     batches = {events.series.owner: events for events in program.events_of("batch")}
     for epochs in program.events_of("epoch"):
-        if epochs.series.owner in batches:
+        if epochs.series.owner in batches and epochs.counts[0] == 1:
             spans.append((epochs.times[0], batches[epochs.series.owner].times[0]))
     lasting = set(map(id, lasting_recompiles(program, steps)))
     return spans + [(program.at(c.start), program.at(c.end)) for c in program.log.all(Compile) if id(c) not in lasting]

@@ -10,6 +10,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 import numpy as np
 
 from gpuwatch.analysis.model import Location
+from gpuwatch.analysis.source_file import SourceFile, source_files
 from gpuwatch.recording.facts import (
     CPU,
     NONE,
@@ -23,10 +24,10 @@ from gpuwatch.recording.facts import (
     Rank,
     Series,
     Site,
-    Source,
+    SourceChanged,
     Wrapper,
 )
-from gpuwatch.recording.reader import Log
+from gpuwatch.recording.log import Log
 
 _EXCERPT_LINES = 2
 
@@ -51,6 +52,11 @@ class Events:
     @property
     def total(self) -> int:
         return int(self.counts[-1])
+
+    @property
+    def in_view(self) -> int:
+        """Fewer than all, where only the end of a long run was read."""
+        return int(self.counts[-1] - self.counts[0]) + 1
 
     def count_at(self, time: float | np.ndarray) -> np.ndarray:
         return np.interp(time, self.times, self.counts, left=0)
@@ -84,6 +90,11 @@ class Program:
     @property
     def start(self) -> float:
         return self.at(self.process.started)
+
+    @property
+    def since(self) -> float:
+        """From when all of the recording was read."""
+        return 0.0 if self.log.since is None else self.at(self.log.since)
 
     @property
     def end(self) -> float:
@@ -138,6 +149,13 @@ class Program:
     def user_frame(self, node: int) -> Frame | None:
         return next((frame for frame in reversed(self.stack(node)) if frame.user), None)
 
+    def user_part(self, node: int) -> int:
+        """The stack up to the user's innermost frame."""
+        parents, _ = self._nodes
+        while node != NONE and (frames := self.stack(node)) and not frames[-1].user:
+            node = parents[node]
+        return node
+
     def locate(self, node: int) -> Location | None:
         return self.location_of(self.user_frame(node))
 
@@ -145,32 +163,34 @@ class Program:
         return self.location(frame.file, frame.line, frame.function) if frame else None
 
     def location(self, file: str, line: int, function: str = "") -> Location:
-        lines = self._lines.get(file, [])
-        nearby = range(max(line - _EXCERPT_LINES, 1), min(line + _EXCERPT_LINES, len(lines)) + 1)
-        return Location(self.short_path(file), line, function, tuple((n, lines[n - 1][:300]) for n in nearby))
+        source, nearby = self.files.get(file), range(line - _EXCERPT_LINES, line + _EXCERPT_LINES + 1)
+        excerpt = tuple((n, text[:300]) for n in nearby if source and (text := source.line(n)) is not None)
+        return Location(self.short_path(file), line, function, excerpt)
 
     def line_of(self, frame: Frame) -> str:
-        lines = self._lines.get(frame.file, [])
-        return lines[frame.line - 1].strip() if 0 < frame.line <= len(lines) else frame.code
+        if frame.file in self.changed_files:
+            return ""
+        source = self.files.get(frame.file)
+        return ((source and source.line(frame.line)) or frame.code).strip()
 
     def short_path(self, file: str) -> str:
         path = PureWindowsPath(file) if "\\" in file else PurePosixPath(file)
-        if cell := self._cells.get(file):
+        if file in self.files and (cell := self.files[file].source.cell):
             return f"In[{cell}]"
         directory = self.process.directory
         return path.relative_to(directory).as_posix() if directory and path.is_relative_to(directory) else file
 
     @cached_property
+    def files(self) -> dict[str, SourceFile]:
+        return source_files(self.log)
+
+    @cached_property
+    def changed_files(self) -> list[str]:
+        return [each.path for each in self.log.all(SourceChanged)]
+
+    @cached_property
     def sources(self) -> dict[str, str]:
-        return {source.path: source.text for source in self.log.all(Source)}
-
-    @cached_property
-    def _cells(self) -> dict[str, int | None]:
-        return {source.path: source.cell for source in self.log.all(Source)}
-
-    @cached_property
-    def _lines(self) -> dict[str, list[str]]:
-        return {path: text.removesuffix("\n").split("\n") for path, text in self.sources.items()}
+        return {path: file.text for path, file in self.files.items()}
 
     @cached_property
     def _nodes(self) -> tuple[list[int], list[int]]:

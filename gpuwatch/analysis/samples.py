@@ -13,14 +13,14 @@ from gpuwatch.analysis.activities import LAUNCHING, Activity, calling_frame, cla
 from gpuwatch.analysis.loops import Loops
 from gpuwatch.analysis.phases import FEWEST_STEPS, Phase, Phases
 from gpuwatch.analysis.program import Program
-from gpuwatch.recording.facts import Compile, Frame, Loader
+from gpuwatch.recording.facts import Frame, Loader
 from gpuwatch.recording.format import ANOTHER_THREAD_SAVES
 
 K = TypeVar("K", bound=Hashable)
 
 GIL_HELD = 0.0035  # Python hands the GIL over after 5 ms, so a probe this late found it in use
 VERY_LATE = 0.02  # and one this late was kept out by a long call into C
-_SHORTEST_SECONDS, _FEWEST_PROBES = 1.0, 30
+_SHORTEST_SECONDS, _FEWEST_PROBES, _LONGEST_GAP = 1.0, 30, 5.0
 
 
 class Samples:
@@ -31,7 +31,8 @@ class Samples:
         self.table = program.log.tables["probes"]
         self.time, self.late, self.stack = self.table["time"], self.table["late"], self.table["stack"]
         self.edges = np.maximum.accumulate(np.concatenate([self.time[:1], self.time]))
-        self.seconds = np.diff(self.edges).astype(np.float32)
+        # A longer gap is a part of the recording that was lost, and no probe can speak for it.
+        self.seconds = np.minimum(np.diff(self.edges), self.late + _LONGEST_GAP).astype(np.float32)
         middles = self.time - self.seconds / 2
         self.phase, self.in_loop = phases.at(middles), phases.in_loop(middles)
         self.steady, self.evaluating = self.phase == Phase.STEADY, self.phase == Phase.EVALUATION
@@ -53,9 +54,6 @@ class Samples:
         self.activity[self.just_after] = Activity.OTHER_PYTHON
         self.another_thread_saves = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
         self.activity[self.another_thread_saves] = Activity.SAVING
-        # Compilations are timed. A probe that was due inside one may have got the GIL only after it.
-        compiles = [program.at(time) for each in program.log.all(Compile) for time in (each.start, each.end)]
-        self.activity[np.searchsorted(compiles, self.time - self.late) % 2 == 1] = Activity.COMPILING
         collections = program.log.tables["collections"]
         self.collecting = self.overlap(collections["time"], collections["time"] + collections["seconds"])
 

@@ -16,7 +16,7 @@ from gpuwatch.analysis.phases import PHASE_NAMES, Phase
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.samples import Samples
 from gpuwatch.recording.facts import CPU
-from gpuwatch.recording.reader import Log
+from gpuwatch.recording.log import Log
 
 _COLUMNS = {
     "findings": ["id", "severity", "devices", "title", "fix", "location", "share", "speedup"],

@@ -64,6 +64,8 @@ def shape(sizes: Sequence[int] | None) -> str:
 
 
 def code(text: str, limit: int = 90) -> str:
+    if not text:
+        return "code that was not recorded"
     text = text.replace("`", "'")
     return f"`{text if len(text) <= limit else text[: limit - 3] + '...'}`"
 

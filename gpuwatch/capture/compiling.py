@@ -10,9 +10,9 @@ from gpuwatch.capture import internals
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.imports import after_import
+from gpuwatch.masking.text import mask_text
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import Compile
 
@@ -51,7 +51,7 @@ class Compilations:
     def _ended(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._on_end()
         details: dict[str, Any] = {
-            "reason": redact(self._new_reason())[:300],
+            "reason": mask_text(self._new_reason())[:300],
             "cuda_graph": internals.records_cuda_graph(args),
         }
         self._recorder.add(Compile(start=self._start, end=now(), stack=self._stacks.here(), **details))

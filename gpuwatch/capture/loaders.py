@@ -82,6 +82,8 @@ class Loaders:
         fact.persistent, fact.spawns = bool(loader.persistent_workers), _start_method(context) != "fork"
         if followed.epochs is None:
             fact.loop_stack = self._stacks.here()
+            if fact.spawns and not fact.workers:  # a diff that adds workers must also add the main guard
+                self._stacks.files.want(None)
             details = {"label": fact.dataset, "stack": fact.loop_stack, "owner": fact.id}
             followed.epochs, followed.batches = (self._marks.counter(kind=k, **details) for k in ("epoch", "batch"))
         followed.epochs.mark()

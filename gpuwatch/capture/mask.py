@@ -15,10 +15,10 @@ from gpuwatch.capture import internals
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.process import now
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.source_files import is_user_file
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.device_mask import MASK_VARIABLE
+from gpuwatch.masking import valid_unicode
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, LaunchBlocking, MaskChange, MaskRead
 
@@ -51,7 +51,9 @@ class Mask:
     def _note_read(self, stack: int) -> None:
         self._read = True
         mask = os.environ.get(MASK_VARIABLE)
-        self._recorder.add(MaskRead(time=now(), mask=mask and redact(mask), count=self._count_devices(), stack=stack))
+        self._recorder.add(
+            MaskRead(time=now(), mask=mask and valid_unicode(mask), count=self._count_devices(), stack=stack)
+        )
 
     def _changed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if os.fsdecode(args[0]) != MASK_VARIABLE:
@@ -69,7 +71,7 @@ class Mask:
             )
             watch_calls(self._recorder, sources.CUDA_SETTINGS, os, "system", before=self._child_starts)
         number = min(self._latest.id + 1, _MAX_CHANGES) if self._latest else 0
-        mask = redact(os.fsdecode(args[1])) if len(args) > 1 else None
+        mask = valid_unicode(os.fsdecode(args[1])) if len(args) > 1 else None
         self._latest = MaskChange(id=number, time=now(), mask=mask, stack=self._stacks.here())
         self._recorder.add(self._latest)
 

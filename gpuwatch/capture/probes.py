@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -49,6 +51,8 @@ class Probes:
         self._memory: TensorMemory | None = None
         self._hooks: Hooks | None = None
         self._describe_torch()
+        if "numpy" in sys.modules:  # torch has imported it. Here, since a background thread must import nothing
+            import_module("gpuwatch.recording.summary")
         _say_if_unsupported(recorder)
         self._marks, self._tree = Marks(recorder), Tree(recorder, stacks)
         self._marks.on_new_series.append(self._new_series)

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from gpuwatch import __version__
 from gpuwatch.capture import cgroups
-from gpuwatch.capture.redaction import redact, redact_command
+from gpuwatch.masking import valid_unicode
+from gpuwatch.masking.command import mask_command
 from gpuwatch.recording.facts import Process
 
 RECORDED_VARIABLES = (
@@ -47,9 +48,9 @@ def describe_process(
         host=socket.gethostname(),
         pid=os.getpid(),
         started=now(),
-        command=redact_command(command),
-        directory=redact(os.getcwd()),
-        environment={name: redact(os.environ[name]) for name in RECORDED_VARIABLES if name in os.environ},
+        command=mask_command(command),
+        directory=valid_unicode(os.getcwd()),
+        environment={name: valid_unicode(os.environ[name]) for name in RECORDED_VARIABLES if name in os.environ},
         versions={
             "gpuwatch": __version__,
             "Python": platform.python_version(),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import functools
 import itertools
 import signal
@@ -13,10 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpuwatch.capture import threads
 from gpuwatch.capture.internals import TorchChangedError
 from gpuwatch.capture.process import now
-from gpuwatch.capture.redaction import redact
 from gpuwatch.errors import say
+from gpuwatch.masking.text import mask_text
 from gpuwatch.recording.facts import Ended, Fact, Missing, Process
 from gpuwatch.recording.format import TABLES
 from gpuwatch.recording.sources import STACKS, WRITING
@@ -33,13 +33,13 @@ class Recorder:
         self.run, self.process = run, process
         self.rows: dict[str, deque[Row]] = {name: deque() for name in TABLES}
         self.failed: set[str] = set()
-        self.closed = self.is_last_flush = False
+        self.closed = self.is_last_flush = self._cannot_write = False
         self._reasons_said: set[str] = set()
         self._facts: deque[Fact] = deque()
         self._changed: dict[int, Fact] = {}
         self._collectors: list[Callable[[], object]] = []
         self._undo: list[Callable[[], object]] = []
-        self._threads: list[tuple[str, threading.Event]] = []  # each with the sign that it has ended
+        self._threads: list[tuple[str, threads.BackgroundThread]] = []
         self._stopping = threading.Event()
         self._flushing = threading.Lock()
         self._writer = Writer(run, process)
@@ -92,7 +92,7 @@ class Recorder:
     def fail(self, probe: str, why: str) -> None:
         if probe not in self.failed:
             self.failed.add(probe)
-            why = redact(why)[:300]
+            why = mask_text(why)[:300]
             self.add(
                 Missing(
                     what=probe, why=f"it failed {now() - self.process.started:.0f} s into the run: {why}", failed=True
@@ -103,24 +103,11 @@ class Recorder:
                 say(f"{probe} will be incomplete ({why}). The training is not affected.")
 
     def spawn(self, probe: str, loop: Callable[[], object]) -> None:
-        ended = threading.Event()
-
-        def run() -> None:
-            # A signal that the script blocks must wait for it, and not be taken by this thread.
-            if hasattr(signal, "pthread_sigmask"):
-                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
-            try:
-                self.guard(probe, loop)()
-            finally:
-                ended.set()
-
-        self._threads.append((probe, ended))
-        # Not a threading.Thread, or a script that joins all its threads would wait for this one for ever.
-        _thread.start_new_thread(run, ())
+        self._threads.append((probe, threads.BackgroundThread(self.guard(probe, loop))))
 
     def sleep(self, seconds: float) -> bool:
         """For a probe's own thread. Returns False once it should end."""
-        return not self._stopping.wait(seconds)
+        return threads.sleep(seconds, unless=self._stopping)
 
     def start(self) -> None:
         def keep_flushing() -> None:
@@ -148,9 +135,9 @@ class Recorder:
             return
         ended = ended or Ended(time=now())
         self._stopping.set()
-        for probe, thread_ended in self._threads:
+        for probe, thread in self._threads:
             # A query of a GPU's queue blocks only while the script itself is stuck in the driver.
-            if not thread_ended.wait(_JOIN_SECONDS) and probe != STACKS:
+            if not thread.ended.wait(_JOIN_SECONDS) and probe != STACKS:
                 self.fail(probe, "a call did not return")
         self.add(ended)
         self.flush(is_last=True)
@@ -168,6 +155,12 @@ class Recorder:
     def _write(self, facts: list[Fact], rows: dict[str, list[Row]]) -> None:
         definitions, defining_rows = self.definitions()
         self._writer.write(now(), definitions + facts, rows | defining_rows)
+        if error := self._writer.error:
+            if self.is_last_flush:
+                say(f"the end of the recording is lost ({error.strerror}).")
+            elif not self._cannot_write:
+                say(f"the recording cannot be written for now ({error.strerror}). gpuwatch keeps trying.")
+            self._cannot_write = True
 
 
 def describe_error(error: Exception) -> str:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 from gpuwatch.capture.child_signals import killed_children
 from gpuwatch.capture.process import describe_process, now
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.imports import after_import
+from gpuwatch.masking.text import mask_text
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, Ended, Fact, Killed, Raised
+from gpuwatch.recording.writer import Row
 from gpuwatch.tracebacks import drop_own_frame
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Session:
         self._stacks = Stacks()
         self._ending: list[Fact] = []
         self._exit_code: int | None = None
-        self.recorder.definitions = self._stacks.definitions
+        self.recorder.definitions = self._definitions
         current = self
         attach = self.recorder.guard(sources.CAPTURE, lambda: self._attach(models_may_exist))
         self.recorder.on_close(after_import("torch", attach))
@@ -91,6 +92,14 @@ class Session:
         )
         self._ending = [raised, *(Killed(time=now(), **each) for each in killed_children(error))]
 
+    def _definitions(self) -> tuple[list[Fact], dict[str, list[Row]]]:
+        """Reading the script's files may have shown more secrets, which its exception must not hold either."""
+        definitions = self._stacks.definitions()
+        for fact in self._ending:
+            if isinstance(fact, Raised):
+                fact.message = mask_text(fact.message)
+        return definitions
+
     def _attach(self, models_may_exist: bool) -> None:
         from gpuwatch.capture.probes import Probes
 
@@ -101,9 +110,9 @@ def _abridged(message: str) -> str:
     """An error from a replica or a worker says at its start where it came from, and at its end what it was."""
     room = _KEPT_AT_START + _KEPT_AT_END
     if len(message) <= room:
-        return redact(message)
-    # More is redacted than kept, or a cut could part a secret from its name.
-    return f"{redact(message[:room])[:_KEPT_AT_START]}\n...\n{redact(message[-room:])[-_KEPT_AT_END:]}"
+        return mask_text(message)
+    # More is masked than kept, or a cut could part a secret from its name.
+    return f"{mask_text(message[:room])[:_KEPT_AT_START]}\n...\n{mask_text(message[-room:])[-_KEPT_AT_END:]}"
 
 
 def _leave_in_child() -> None:

@@ -11,7 +11,7 @@ from types import CodeType, FrameType, TracebackType
 
 from gpuwatch.capture import internals
 from gpuwatch.capture.recorder import drain
-from gpuwatch.capture.source_files import OWN_FOLDER, Sources, describe_frame, is_user_file
+from gpuwatch.capture.source_files import OWN_FOLDER, SourceFiles, is_user_file
 from gpuwatch.recording.facts import NONE, Fact
 from gpuwatch.recording.writer import Row
 
@@ -30,7 +30,7 @@ class Stacks:
         self._user_parts = {NONE: NONE}
         self._new_nodes: deque[Row] = deque()
         self._new_frames: deque[tuple[CodeType, int]] = deque()
-        self._sources = Sources()
+        self.files = SourceFiles()
         self._lock = threading.RLock()
 
     def here(self) -> int:
@@ -58,10 +58,10 @@ class Stacks:
     def definitions(self) -> tuple[list[Fact], dict[str, list[Row]]]:
         nodes = drain(self._new_nodes)
         facts: list[Fact] = []
+        self.files.read_new_modules()
         for code, instruction in drain(self._new_frames):
-            facts += self._sources.take(code.co_filename)
-            facts.append(describe_frame(code, instruction))
-        return facts, {"nodes": nodes}
+            facts += self.files.describe(code, instruction)
+        return [*facts, *self.files.new_lines()], {"nodes": nodes}
 
     def _number(self, points: Iterable[tuple[CodeType, int]]) -> int:
         node, nodes, codes = NONE, self._nodes, self._codes

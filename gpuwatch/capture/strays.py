@@ -18,11 +18,12 @@ from gpuwatch.capture import internals
 from gpuwatch.capture.internals import is_replica, module_identity
 from gpuwatch.capture.patches import watch_calls
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.source_files import is_user_file
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import device_of, items_of, shape_of
 from gpuwatch.capture.tree import Known, Tree
+from gpuwatch.masking import valid_unicode
+from gpuwatch.masking.code import mask_code
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import CPU, NONE, OTHER_DEVICE, Stray
 
@@ -123,7 +124,8 @@ class Strays:
 
     def _add(self, found: Reached, **details: Any) -> None:
         owner = self._tree.know(found.owner).fact.id
-        self._recorder.add(Stray(path=redact(found.path), via=found.via, owner=owner, **details))
+        self._stacks.files.want(re.compile(rf"self\.{re.escape(_head(found.path))} *="))
+        self._recorder.add(Stray(path=mask_code(valid_unicode(found.path)), via=found.via, owner=owner, **details))
 
 
 def _head(path: str) -> str:

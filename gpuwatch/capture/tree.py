@@ -16,9 +16,9 @@ from gpuwatch.capture.identities import Identities
 from gpuwatch.capture.internals import is_built_module, is_replica, module_identity, own_parameters, submodules
 from gpuwatch.capture.patches import is_tracing, never_compile, quietly
 from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.redaction import redact
 from gpuwatch.capture.stacks import Stacks
 from gpuwatch.capture.tensors import bytes_of, shape_of
+from gpuwatch.masking import valid_unicode
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, Module
 
@@ -131,7 +131,7 @@ class Tree:
         fact = Module(
             id=next(self._numbers),
             parent=parent.fact.id if parent else NONE,
-            name=name if name.isascii() else redact(name),
+            name=name if name.isascii() else valid_unicode(name),
             kind=type(module).__name__,
             parameter_bytes=bytes_of(own_parameters(module).values()),
         )
@@ -143,7 +143,7 @@ class Tree:
         while ancestor and ancestor is not child:
             ancestor = ancestor.parent
         if ancestor is None:
-            child.parent, child.fact.parent, child.fact.name = parent, parent.fact.id, redact(name)
+            child.parent, child.fact.parent, child.fact.name = parent, parent.fact.id, valid_unicode(name)
             self._recorder.update(child.fact)
 
 

@@ -30,7 +30,7 @@ def compare(
     with progress("Reading the recordings"):
         comparison = compare_runs(*(load(run, ignore or ()).diagnosis for run in (before, after)))
     print_comparison(comparison, sys.stdout)
-    page = out or after / "compare.html"
+    page = out.expanduser() if out else after.expanduser() / "compare.html"
     try:
         replace_file(page, render_comparison_html(comparison))
     except OSError as error:

@@ -31,6 +31,7 @@ def demo(
     if name not in (*DEMOS, "all", None):
         raise GpuwatchError(f"there is no demo {name!r}: choose {', '.join(DEMOS)} or all")
     names = [] if only_list else list(DEMOS) if name == "all" else [name or next(iter(DEMOS))]
+    out = out and out.expanduser()
     cards = _free_cards() if names else []
     for each in names:
         run = _run_demo(each, fixed, cards, out / each if out and name == "all" else out)

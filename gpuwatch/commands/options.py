@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from enum import Enum
 from pathlib import Path
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from gpuwatch.analysis.model import Diagnosis
 
 BAD_INPUT, FOUND_FAULT = 2, 10
+_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
 
 class Level(str, Enum):
@@ -55,3 +57,12 @@ def open_in_browser(page: Path) -> None:
 
     if not webbrowser.open(page.resolve().as_uri()):
         say(f"no browser was found to open {page}")
+
+
+def seconds_in(text: Optional[str], option: str) -> Optional[float]:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d*\.?\d+) ?([a-z]*)", text.strip().lower())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise GpuwatchError(f"{option} takes a time such as 60s, 5m or 1h, not {text!r}")
+    return float(match[1]) * _UNITS[match[2]]

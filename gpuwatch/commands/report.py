@@ -4,15 +4,15 @@ import sys
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Optional
 
 import typer
 
-from gpuwatch.commands.options import FailOn, Ignore, Open, fail_if_found, open_in_browser
+from gpuwatch.commands.options import FailOn, Ignore, Open, fail_if_found, open_in_browser, seconds_in
 from gpuwatch.errors import say
 from gpuwatch.recording.folder import REPORT_HTML
 from gpuwatch.result import load
-from gpuwatch.verdict import progress, shown, try_to_write
+from gpuwatch.verdict import print_to_stderr, progress, shown, try_to_write
 
 
 class Format(str, Enum):
@@ -29,19 +29,20 @@ def report(
     output_format: Annotated[
         Format, typer.Option("--format", help="html is written into the folder; the others go to stdout.")
     ] = Format.html,
+    last: Annotated[
+        Optional[str], typer.Option(metavar="TIME", help="Judge only the last 90s, 10m or 2h of the run.")
+    ] = None,
     fail_on: FailOn = None,
     ignore: Ignore = None,
     open_report: Open = False,
 ) -> None:
     """Rebuild the report of a run from its recording. Needs no GPU."""
     with progress("Reading the recording"):
-        result = load(run, ignore or ())
+        result = load(run, ignore or (), last=seconds_in(last, "--last"))
         diagnosis = result.diagnosis
     if output_format is Format.html:
-        from gpuwatch.report.terminal import print_verdict
-
         written = try_to_write(result)
-        print_verdict(diagnosis, sys.stderr)
+        print_to_stderr(diagnosis)
         if not written:
             raise typer.Exit(1)
         say(f"the report is {shown(result.path / REPORT_HTML)}")

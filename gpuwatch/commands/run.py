@@ -1,14 +1,13 @@
 """gpuwatch run"""
 
-import re
 from pathlib import Path
 from typing import Annotated, Optional
 
 import typer
 
 from gpuwatch.analysis.catalog import known_ids
-from gpuwatch.commands.options import FailOn, Ignore, Open, fail_if_found, open_in_browser
-from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.commands.options import FailOn, Ignore, Open, fail_if_found, open_in_browser, seconds_in
+from gpuwatch.errors import say
 from gpuwatch.launch import settings
 from gpuwatch.launch.child import exit_like
 from gpuwatch.launch.command import resolve, short_name
@@ -18,7 +17,7 @@ from gpuwatch.result import Run
 from gpuwatch.verdict import conclude, shown
 
 _MOST_VIRTUAL_GPUS = 64
-_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_RECENT_SECONDS = 600
 
 
 def run(
@@ -47,7 +46,11 @@ def run(
     open_report: Open = False,
 ) -> None:
     """Run a script, a module or a command, then say why its GPUs were idle. Options go before the script."""
-    command, ignored, seconds = resolve(words or [], module), known_ids(ignore or ()), _seconds(stop_after)
+    command, ignored, seconds = (
+        resolve(words or [], module),
+        known_ids(ignore or ()),
+        seconds_in(stop_after, "--stop-after"),
+    )
     path, run_id = open_folder(out, run_id or settings.slurm_step(), short_name(command))
     if virtual_gpus:
         say(f"a dry run on {virtual_gpus} virtual {'GPU' if virtual_gpus == 1 else 'GPUs'}.")
@@ -66,15 +69,6 @@ def run(
 
 def _has_hung(run: Path) -> bool:
     try:
-        return any(finding.id == "hang" for finding in Run(run, live=True).findings)
+        return any(finding.id == "hang" for finding in Run(run, live=True, last=_RECENT_SECONDS).findings)
     except Exception:  # the job then gets all of its time to save
         return False
-
-
-def _seconds(text: Optional[str]) -> Optional[float]:
-    if text is None:
-        return None
-    match = re.fullmatch(r"(\d*\.?\d+) ?([a-z]*)", text.strip().lower())
-    if not match or match[2] not in _UNITS or not float(match[1]):
-        raise GpuwatchError(f"--stop-after takes a time such as 60s, 5m or 1h, not {text!r}")
-    return float(match[1]) * _UNITS[match[2]]

@@ -158,7 +158,6 @@ def exit_like(code: int) -> NoReturn:
     if code < 0 and os.name == "posix":
         import resource
 
-        sys.stderr.flush()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or this core dump would replace the script's
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import platform
 import sys
+import tempfile
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
+from gpuwatch.errors import GpuwatchError, say
 from gpuwatch.launch import settings
 from gpuwatch.recording import folder
 from gpuwatch.recording.presence import is_over, shared_default_folder
@@ -18,27 +22,77 @@ _watches: Counter[str] = Counter()
 
 
 def choose_folder(out: Path | None, run_id: str | None, script: str) -> tuple[Path, str]:
-    """Returns the opened folder and the run's id."""
-    job = _job()
-    if job and not run_id and settings.RUN in os.environ:
+    """For a watch(), which must not end the training over a folder. Returns the opened one and the run's id."""
+    job = None if run_id else _job()
+    if job and settings.RUN in os.environ:
         # Lightning's rank 0 starts the others from inside its own watch.
         return Path(os.environ[settings.RUN]), os.environ[settings.RUN_ID]
-    if run_id or not job:
-        return open_folder(out, run_id, script)
-    _watches[job] += 1
-    job = f"{job}#{_watches[job]}"
+    if job:
+        _watches[job] += 1
+        job = f"{job}#{_watches[job]}"
+    shared_id = folder.digest(job) if job else run_id or _new_id()
+    if out:
+        try:
+            return _open_or_number(out, shared_id, is_a_rank=bool(job))
+        except GpuwatchError as error:
+            say(f"{error}.")
+    if job:
+
+        def open_in(reports: Path) -> Path:
+            return folder.open_run(shared_default_folder(reports, script, job), shared_id)
+
+        return _open_default(open_in, say_where=bool(out)), shared_id
+    return open_folder(None, run_id, script, say_where=bool(out))
+
+
+def open_folder(out: Path | None, run_id: str | None, script: str, say_where: bool = False) -> tuple[Path, str]:
+    new_id = run_id or _new_id()
+
+    def open_in(reports: Path) -> Path:
+        if run_id:
+            return folder.open_run(reports / f"{folder.file_name(script)}-{folder.file_name(run_id)}", run_id)
+        return folder.open_new_run(reports, script, new_id)
+
+    return folder.open_run(out.expanduser(), new_id) if out else _open_default(open_in, say_where), new_id
+
+
+def _open_or_number(out: Path, run_id: str, is_a_rank: bool) -> tuple[Path, str]:
+    """`out`, or else the first free one of out-2, out-3 and so on. Every rank comes to the same."""
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    if out and is_over(out) and not restarted:  # an earlier job may have had the same address
-        raise folder.taken(out)
-    return folder.open_run(out or shared_default_folder(script, job), folder.digest(job)), folder.digest(job)
+    number, run = 1, out
+    while True:
+        # An earlier job may have had the same address, and so the same id.
+        with contextlib.suppress(folder.FolderTakenError):
+            if not is_a_rank or restarted or not is_over(run):
+                opened = folder.open_run(run, run_id)
+                break
+        number += 1
+        run = Path(f"{out.resolve()}-{number}")
+    if number > 1:
+        say(f"{out} already holds another run, so this one is recorded in {run}.")
+    return opened, run_id
 
 
-def open_folder(out: Path | None, run_id: str | None, script: str) -> tuple[Path, str]:
-    if run_id:
-        default = folder.REPORTS / f"{folder.file_name(script)}-{folder.file_name(run_id)}"
-        return folder.open_run(out or default, run_id), run_id
-    run_id = os.urandom(8).hex()
-    return folder.open_run(out, run_id) if out else folder.open_new_run(script, run_id), run_id
+def _open_default(open_in: Callable[[Path], Path], say_where: bool) -> Path:
+    """Under ./reports, or if that cannot be written, in the user's cache or in a temporary folder."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    try:
+        run = open_in(folder.REPORTS)
+    except folder.FolderTakenError:
+        raise
+    except GpuwatchError as error:
+        say(f"{error}.")
+        try:
+            run, say_where = open_in(Path(cache, "gpuwatch")), True
+        except GpuwatchError:
+            run, say_where = open_in(Path(tempfile.mkdtemp(prefix="gpuwatch-"))), True
+    if say_where:
+        say(f"this run is recorded in {run}.")
+    return run
+
+
+def _new_id() -> str:
+    return os.urandom(8).hex()
 
 
 def _job() -> str | None:

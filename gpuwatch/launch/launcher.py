@@ -37,14 +37,15 @@ def launch(
     from gpuwatch.capture.host_memory import watch_host_memory
     from gpuwatch.capture.process import describe_process, now
     from gpuwatch.capture.recorder import Recorder
-    from gpuwatch.capture.redaction import redact
+    from gpuwatch.masking.text import mask_text
+    from gpuwatch.recording import summary  # noqa: F401 (the writer keeps a summary once this is imported)
     from gpuwatch.recording.facts import Ended, Killed, Missing
 
     def record_notes() -> None:
         for note in notes.collect(address):
             fact = msgspec.convert(note, Killed | Missing)  # type: ignore[arg-type, var-annotated]
             if isinstance(fact, Missing):
-                fact.why = redact(fact.why)
+                fact.why = mask_text(fact.why)
             recorder.add(fact)
 
     try:

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from gpuwatch.capture import internals
+from gpuwatch.capture import internals, script_at_launch
 from gpuwatch.imports import after_import
 from gpuwatch.launch import settings
 from gpuwatch.recording import sources
@@ -22,6 +22,7 @@ _triggers: list[tuple[Any, str, Any]] = []
 
 def wait_for_torch() -> None:
     if settings.is_launched():
+        script_at_launch.read()
         after_import("torch", _torch_imported)
 
 

@@ -84,12 +84,28 @@ class Missing(Fact):
 
 
 class Source(Fact):
+    """A file of the user's, masked. Its text is an outline, whose lines `SourceLines` fill in as they are needed."""
+
     path: str
     text: str  # with \n after every line
-    newline: str = "\n"  # as the file has them
+    is_outline: bool = False  # format 1 holds whole files
+    newline: str = "\n"  # of a whole file
     ends_in_newline: bool = True
     byte_order_mark: bool = False
+    is_utf8: bool = True
+    real_path: str = ""  # with no symbolic link in it
     cell: int | None = None  # a notebook's number for it
+
+
+class SourceLines(Fact):
+    path: str
+    lines: dict[int, str]  # by number, each with its own line ending
+
+
+class SourceChanged(Fact):
+    """The file was edited after the launch, and before gpuwatch could read it."""
+
+    path: str
 
 
 class Frame(Fact, frozen=True):  # type: ignore[misc]  # msgspec allows this; dataclasses do not

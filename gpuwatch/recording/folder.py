@@ -23,6 +23,13 @@ def recording_folder(run: Path) -> Path:
     return run / _RECORDING
 
 
+def make_recording_folder(run: Path) -> Path:
+    """Only its owner may read it. The report beside it is what is meant for sharing."""
+    run.mkdir(parents=True, exist_ok=True)
+    recording_folder(run).mkdir(mode=0o700, exist_ok=True)
+    return recording_folder(run)
+
+
 def recordings(run: Path) -> list[Path]:
     return list(recording_folder(run).glob(f"*{SUFFIX}"))
 
@@ -53,7 +60,7 @@ def open_run(run: Path, run_id: str) -> Path:
         has_outputs = (run / REPORT_HTML).exists() or (run / FINDINGS_JSON).exists() or bool(recordings(run))
         if has_outputs and not (recording_folder(run) / marker).exists():
             raise taken(run)
-        recording_folder(run).mkdir(parents=True, exist_ok=True)
+        make_recording_folder(run)
         tempfile.TemporaryFile(dir=run).close()
         made = claim(run, marker)
         if any(other.name != marker for other in recording_folder(run).glob(f"{_RUN_MARKER}*")):
@@ -65,10 +72,10 @@ def open_run(run: Path, run_id: str) -> Path:
     return run.resolve()
 
 
-def open_new_run(script: str, run_id: str) -> Path:
+def open_new_run(reports: Path, script: str, run_id: str) -> Path:
     """Opens reports/<script>-<time>, with a number behind it if another run began in the same second."""
     stem = f"{file_name(script)}-{timestamp()}"
-    run, attempt = REPORTS / stem, 1
+    run, attempt = reports / stem, 1
     while True:
         try:
             run.mkdir(parents=True)
@@ -76,7 +83,7 @@ def open_new_run(script: str, run_id: str) -> Path:
             if not run.exists():
                 raise unwritable(run, error) from None
             attempt += 1
-            run = REPORTS / f"{stem}-{attempt}"
+            run = reports / f"{stem}-{attempt}"
         else:
             return open_run(run, run_id)
 
@@ -117,18 +124,37 @@ def claims(run: Path, prefix: str) -> list[Path]:
     return list(recording_folder(run).glob(f"{prefix}*"))
 
 
-def replace_file(path: Path, text: str) -> None:
+def replace_file(path: Path, content: str | bytes, private: bool = False) -> None:
     """Whole or not at all, since several processes may write a report while someone reads it."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        draft.write_text(text, encoding="utf-8", errors="replace")
+        with open(_open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666), "wb") as file:
+            file.write(content if isinstance(content, bytes) else content.encode(errors="replace"))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
+def open_private(path: Path, flags: int) -> int:
+    return _open(path, flags, 0o600)
+
+
+def _open(path: Path, flags: int, mode: int) -> int:
+    """Never as descriptor 0, 1 or 2. If stderr is closed, C libraries still write their warnings to number 2."""
+    descriptors = [os.open(path, flags | getattr(os, "O_BINARY", 0), mode)]
+    while descriptors[-1] <= 2:
+        descriptors.append(os.dup(descriptors[-1]))
+    for low in descriptors[:-1]:
+        os.close(low)
+    return descriptors[-1]
+
+
+class FolderTakenError(GpuwatchError):
+    pass
+
+
 def taken(run: Path) -> GpuwatchError:
-    return GpuwatchError(f"{run} already holds another run: choose another output folder")
+    return FolderTakenError(f"{run} already holds another run: choose another output folder")
 
 
 def unwritable(run: Path, error: OSError) -> GpuwatchError:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import struct
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, NamedTuple, Union
 
 from msgspec import Struct
 
-from gpuwatch.recording.facts import Fact
+from gpuwatch.recording.facts import Fact, Tenants, Traffic
 
 VERSION = 2
 SIGNATURE = b"gpuwatch recording "
-REDACTED = "***"  # in place of a secret
+FIRST_LINE = b"%s%d\n" % (SIGNATURE, VERSION)
 MAX_BATCH_BYTES = 64 << 20
-MAX_RUN_BYTES = 4 << 30
+SUMMARY_SECONDS = 300
+TRANSIENT_FACTS = (Tenants, Traffic)  # a verdict does not depend on any one of these
 
 # Length of the batch, its CRC-32, and the CRC-32 of those two: a damaged length must not pass for a torn tail.
 FRAME = struct.Struct("<III")
@@ -51,6 +52,10 @@ TABLES: dict[str, dict[str, str]] = {
         "reasons": "H",
         "sm_activity": "e",
     },
+    # Only a summary has these, with a row for each five minutes or for each stall.
+    "past_use": {"start": "d", "end": "d", "card": "B", "mean": "f", "lowest": "f", "memory": "f"},
+    "past_idle": {"start": "d", "end": "d", "seconds": "f", "stack": "i"},
+    "past_stalls": {"start": "d", "end": "d", "seconds": "f", "stack": "i"},
 }
 PROBED_DEVICES = 16  # the bits of `asked` and `empty`
 UNKNOWN_REASONS = 0xFFFF
@@ -66,7 +71,16 @@ else:
     AnyFact = Union[tuple(Fact.__subclasses__())]  # noqa: UP007
 
 
+class Counts(NamedTuple):
+    frames: int
+    nodes: int
+    facts: int  # without the transient ones, and without those that only update another
+
+
 class Batch(Struct, array_like=True, gc=False):
     time: float
     facts: list[AnyFact]
     tables: dict[str, bytes]
+    # These two tell a reader what it has lost with a damaged batch. Format 1 lacks them.
+    before: Counts | None = None
+    new_facts: int = 0

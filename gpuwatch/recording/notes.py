@@ -20,7 +20,7 @@ def new_address(run: Path) -> str:
 def leave(address: str, **fact: Any) -> None:
     """`fact` has the fields of a fact, and its class's name as `type`."""
     with contextlib.suppress(OSError):
-        folder.replace_file(Path(address + os.urandom(6).hex()), json.dumps(fact))
+        folder.replace_file(Path(address + os.urandom(6).hex()), json.dumps(fact), private=True)
 
 
 def collect(address: str) -> Iterator[Any]:

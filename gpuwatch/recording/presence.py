@@ -48,24 +48,24 @@ def is_over(run: Path) -> bool:
     return bool(folder.recordings(run)) and not anyone_live(run)
 
 
-def shared_default_folder(script: str, job: str) -> Path:
+def shared_default_folder(reports: Path, script: str, job: str) -> Path:
     """The same reports/<script>-<time> for every rank of a job, although each reads the clock at another time."""
     try:
-        folder.REPORTS.mkdir(exist_ok=True)
+        reports.mkdir(parents=True, exist_ok=True)
         generation = 0
         while True:
             # The first rank to come leaves its choice in a note. A later job with the same address takes the next note.
-            note = folder.REPORTS / ".jobs" / f"{folder.digest(job)}-{generation}"
+            note = reports / ".jobs" / f"{folder.digest(job)}-{generation}"
             note.parent.mkdir(exist_ok=True)
             name = f"{folder.file_name(script)}-{folder.timestamp()}-{folder.digest(note.name)[:4]}"
             with contextlib.suppress(FileExistsError), note.open("x") as file:
                 file.write(name)
-            run = folder.REPORTS / folder.file_name(_read_when_written(note), limit=200)
+            run = reports / folder.file_name(_read_when_written(note), limit=200)
             if not is_over(run) and (run.exists() or time.time() - note.stat().st_mtime < _STALE_SECONDS):
                 return run
             generation += 1
     except OSError as error:
-        raise folder.unwritable(folder.REPORTS, error) from None
+        raise folder.unwritable(reports, error) from None
 
 
 def _read_when_written(note: Path) -> str:

@@ -1,143 +1,142 @@
-"""Reads a run's files, whole or torn. It runs nothing from them and opens no file that they name."""
+"""Reads a run's files: whole, torn or damaged. It runs nothing from them and opens no file that they name."""
 
 from __future__ import annotations
 
-import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from gpuwatch.errors import GpuwatchError
+from gpuwatch.recording import sources
+from gpuwatch.recording.batches import DTYPES, BatchReader, version_of
 from gpuwatch.recording.facts import NONE, Fact, Frame, Missing, Module, Process, Site
 from gpuwatch.recording.folder import SUFFIX
-from gpuwatch.recording.format import FRAME, MAX_BATCH_BYTES, MAX_RUN_BYTES, SIGNATURE, TABLES, VERSION, Batch
+from gpuwatch.recording.format import TRANSIENT_FACTS, VERSION, Batch
+from gpuwatch.recording.log import Log, select
+from gpuwatch.recording.summary import Summary, summarize
 
-F = TypeVar("F", bound=Fact)
-Table = dict[str, np.ndarray]
-
-_DTYPES = {name: np.dtype([(key, "<" + code) for key, code in columns.items()]) for name, columns in TABLES.items()}
-_decode = msgspec.msgpack.Decoder(Batch).decode
-
-
-class Log:
-    """All that one process recorded."""
-
-    def __init__(self, batches: Iterable[Batch]) -> None:
-        self._facts: dict[type, list[Any]] = defaultdict(list)
-        data = {name: bytearray() for name in TABLES}
-        sizes: dict[str, list[int]] = {name: [] for name in TABLES}
-        times: dict[str, list[float]] = {name: [] for name in TABLES}
-        self.last_written = 0.0
-        for batch in batches:
-            self.last_written = batch.time
-            for fact in batch.facts:
-                self._facts[type(fact)].append(fact)
-            for name, rows in batch.tables.items():
-                data[name] += rows
-                sizes[name].append(len(rows))
-                times[name].append(batch.time)
-        self.tables = {name: _columns(_DTYPES[name], data.pop(name), sizes[name], times[name]) for name in TABLES}
-
-    @property
-    def process(self) -> Process:
-        return self.all(Process)[0]
-
-    def all(self, kind: type[F]) -> list[F]:
-        return self._facts.get(kind, [])
-
-    def last(self, kind: type[F]) -> F | None:
-        facts = self.all(kind)
-        return facts[-1] if facts else None
-
-    def by_id(self, kind: type[F]) -> dict[int, F]:
-        return {fact.id: fact for fact in self._facts.get(kind, [])}
+#: The most that is read in full. Analysis takes about three times as much memory.
+DETAIL_BYTES = 512 << 20
 
 
-def read_run(run: Path) -> list[Log]:
-    """Every process under `run`, oldest first. Folders that were copied into it count too."""
+def read_run(run: Path, last: float | None = None) -> list[Log]:
+    """Every process under `run`, oldest first. Folders that were copied into it count too.
+
+    With `last`, and in a run too large to hold, only that many seconds at the end are read in full.
+    """
+    try:
+        files = _find_files(run)
+        total = sum(path.stat().st_size for path in files)
+        if last is None and total <= DETAIL_BYTES:
+            logs = {path: Log(BatchReader(path)) for path in files}
+        else:
+            logs = _read_the_end({path: summarize(path) for path in files}, last, DETAIL_BYTES / total)
+    except OSError as error:
+        raise GpuwatchError(f"cannot read {error.filename or run}: {error.strerror}") from None
+    usable = [log for log in logs.values() if log.all(Process)]
+    if not usable:
+        damaged = any(log.all(Missing) for log in logs.values())
+        raise GpuwatchError(f"{run} holds no recording" + " that can be read: its files are damaged" * damaged)
+    for path, log in logs.items():
+        if not log.all(Process):
+            _without_its_start(path, log, usable)
+    return sorted(map(_without_loose_ends, usable), key=lambda log: log.process.started)
+
+
+def _find_files(run: Path) -> list[Path]:
     if not run.is_dir():
         raise GpuwatchError(f"{run} is not a run's folder" if run.exists() else f"no such run: {run}")
     # A file's name is unique, so a second file of that name is a copy, perhaps an earlier one.
-    found = sorted((path.stat().st_size, path) for path in run.rglob(f"*{SUFFIX}") if _is_plain_file(path))
-    files = {path.name: (size, path) for size, path in found}.values()
-    total = sum(size for size, _ in files)
-    if total > MAX_RUN_BYTES:
-        raise GpuwatchError(f"{run} holds {total / 2**30:.1f} GiB; the limit is {MAX_RUN_BYTES >> 30} GiB for one run")
-    logs = [log for log in (read_file(path) for _, path in files) if log.all(Process)]
-    if not logs:
-        raise GpuwatchError(f"{run} holds no recording")
-    return sorted(logs, key=lambda log: log.process.started)
+    found = sorted((path.stat().st_size, path) for path in run.rglob(f"*{SUFFIX}") if _may_be_a_recording(path))
+    files = list({path.name: path for _, path in found}.values())
+    versions = [version_of(path) or 0 for path in files]
+    if files and min(versions) > VERSION:  # on one file among others, a higher number is a damaged byte
+        raise GpuwatchError(f"{run} is in format {min(versions)} and this gpuwatch reads up to {VERSION}: upgrade it")
+    return files
 
 
-def read_file(path: Path) -> Log:
-    try:
-        return _checked(Log(_batches(path)))
-    except OSError as error:
-        raise GpuwatchError(f"cannot read {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, KeyError, ValueError) as error:
-        raise GpuwatchError(f"{path} is damaged: {error}") from None
+def _may_be_a_recording(path: Path) -> bool:
+    """macOS puts a `._` file beside each one that it copies."""
+    return path.is_file() and not path.is_symlink() and not path.name.startswith("._")
 
 
-def _checked(log: Log) -> Log:
-    nodes, probes = log.tables["nodes"], log.tables["probes"]
-    references = (
-        (nodes["parent"], np.arange(len(nodes["parent"]))),
-        (nodes["frame"], len(log.all(Frame))),
-        (probes["stack"], len(nodes["parent"])),
-        (probes["module"], max(log.by_id(Module), default=NONE) + 1),
-        (log.tables["calls"]["site"], max(log.by_id(Site), default=NONE) + 1),
-    )
-    if any((ids >= limit).any() or ids.min(initial=0) < NONE for ids, limit in references):
-        raise ValueError("a row refers to something that is not in the file")
+def _read_the_end(summaries: dict[Path, Summary], last: float | None, affordable_share: float) -> dict[Path, Log]:
+    starts = [fact.started for summary in summaries.values() for fact in summary.facts[:1] if isinstance(fact, Process)]
+    end = max(summary.time for summary in summaries.values())
+    whole = end - min(starts, default=end)
+    seconds = min(last or whole, affordable_share * whole)
+    if seconds >= whole:
+        return {path: Log(BatchReader(path)) for path in summaries}
+    logs = {path: _read_since(path, summary, end - seconds) for path, summary in summaries.items()}
+    for log in logs.values():
+        log.too_large = last is None or last > seconds
+    return logs
+
+
+def _read_since(path: Path, summary: Summary, since: float) -> Log:
+    def batches() -> Iterator[Batch]:
+        yield Batch(summary.time, summary.facts, summary.tables)
+        reader = BatchReader(path, summary.offset_before(since))
+        for batch in reader:
+            if reader.offset > summary.offset:  # the job has gone on, and this may refer to what the summary lacks
+                return
+            if batch.time >= since:
+                facts: list[Fact] = [fact for fact in batch.facts if isinstance(fact, TRANSIENT_FACTS)]
+                yield Batch(
+                    batch.time, facts, {n: rows for n, rows in batch.tables.items() if n not in ("nodes", "calls")}
+                )
+
+    log = Log(batches())
+    log.since = since
+    # Where the modules ran is known of the whole run. A job that has hung has made no mark since.
+    log.tables["calls"] = _table("calls", [(log.last_written, site, *totals) for site, totals in summary.calls.items()])
+    marks = log.tables["marks"]
+    earlier = [
+        (time, series, count) for series, (time, count) in summary.last_marks.items() if series not in marks["series"]
+    ]
+    log.tables["marks"] = {
+        name: np.concatenate([values, marks[name]]) for name, values in _table("marks", earlier).items()
+    }
     return log
 
 
-def _is_plain_file(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink()
+def _table(name: str, rows: Sequence[tuple[float, ...]]) -> dict[str, np.ndarray]:
+    columns = DTYPES[name].names or ()
+    types = {column: float if column == "time" else DTYPES[name][column] for column in columns}
+    return {column: np.array([row[n] for row in rows], types[column]) for n, column in enumerate(columns)}
 
 
-def _batches(path: Path) -> Iterator[Batch]:
-    with path.open("rb") as file:
-        line = file.readline(64)
-        if SIGNATURE.startswith(line.rstrip(b"0123456789")):  # torn inside its first line
-            return
-        if not line.startswith(SIGNATURE):
-            raise GpuwatchError(f"{path} is not a gpuwatch recording")
-        version = int(line.removeprefix(SIGNATURE))
-        if version > VERSION:
-            raise GpuwatchError(f"{path} is in format {version} and this gpuwatch reads up to {VERSION}: upgrade it")
-        while len(header := file.read(FRAME.size)) == FRAME.size:
-            size, checksum, header_checksum = FRAME.unpack(header)
-            sound = zlib.crc32(header[:8]) == header_checksum
-            if sound and size > MAX_BATCH_BYTES:
-                raise GpuwatchError(f"{path} holds a batch over the limit of {MAX_BATCH_BYTES >> 20} MiB")
-            payload = file.read(size) if sound else b""
-            if sound and len(payload) < size:
-                return
-            if not sound or zlib.crc32(payload) != checksum:
-                position = file.tell()
-                # After a power cut, a file system may fill the unwritten tail with zeros.
-                if not any((header + payload)[-4:]) and not any(file.read(MAX_BATCH_BYTES)):
-                    return
-                raise ValueError(f"wrong checksum before byte {position}")
-            yield _from_format_1(_decode(payload)) if version == 1 else _decode(payload)
+def _without_its_start(path: Path, log: Log, usable: list[Log]) -> None:
+    """Only the first batch says whose file it is. Its name says enough if the run had one host."""
+    role, _, pid = path.name.partition("-")
+    times = [table["time"][0] for table in log.tables.values() if len(table.get("time", ()))]
+    model = usable[0].process
+    if times and role in ("script", "launcher") and len({each.process.host for each in usable}) == 1:
+        pid = pid.partition("-")[0]
+        log.facts[Process] = [replace(model, role=role, pid=int(pid) if pid.isdigit() else 0, started=min(times))]
+        usable.append(log)
+    elif log.all(Missing):
+        why = f"{path.name} could not be read, and was skipped"
+        usable[0].facts[Missing].append(Missing(what=sources.DAMAGED, why=why, failed=role == "script"))
 
 
-def _from_format_1(batch: Batch) -> Batch:
-    """Format 1 said only in words that a source had failed."""
-    for fact in batch.facts:
-        if isinstance(fact, Missing):
-            fact.failed = fact.why.startswith("it failed ")
-    return batch
-
-
-def _columns(dtype: np.dtype, data: bytearray, sizes: list[int], times: list[float]) -> Table:
-    rows = np.frombuffer(data, dtype)
-    table = {name: rows[name].copy() for name in dtype.names or ()}
-    if "time" in table:
-        table["time"] = np.repeat(times, np.array(sizes, np.int64) // dtype.itemsize) + table["time"]
-    return table
+def _without_loose_ends(log: Log) -> Log:
+    """A row may refer to something that was lost with a damaged batch."""
+    nodes, probes, calls = (log.tables[name] for name in ("nodes", "probes", "calls"))
+    frames = log.all(Frame)
+    lost = (nodes["parent"] >= np.arange(len(nodes["parent"]))) | (nodes["parent"] < NONE)
+    lost |= (nodes["frame"] >= len(frames)) | (nodes["frame"] < 0)
+    lost |= np.isin(nodes["frame"], [number for number, frame in enumerate(frames) if not frame.line])
+    if lost.any():
+        log.facts[Frame] = [*frames, Frame(file="(lost)", line=0, function="(lost)")]
+        for node in range(int(lost.argmax()), len(lost)):  # a stack with a gap could blame the wrong line
+            lost[node] = lost[node] or (nodes["parent"][node] != NONE and lost[nodes["parent"][node]])
+        nodes["parent"][lost], nodes["frame"][lost] = NONE, len(frames)
+    known = np.append(~lost, False)
+    stacks = np.where((probes["stack"] >= 0) & (probes["stack"] < len(lost)), probes["stack"], NONE)
+    probes["stack"] = np.where(known[stacks], stacks, NONE)
+    probes["module"][~np.isin(probes["module"], list(log.by_id(Module)))] = NONE
+    log.tables["calls"] = select(calls, np.isin(calls["site"], list(log.by_id(Site))))
+    return log

@@ -2,6 +2,7 @@
 
 CAPTURE = "capture"  # all of a process
 WRITING = "the recording"
+DAMAGED = "part of a file"
 NVML = "NVML"
 STACKS = "stack samples"
 QUEUE = "the GPU queue"

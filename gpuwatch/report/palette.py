@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpuwatch.analysis.model import BUSY, EVALUATION, START_UP, UNEXPLAINED, WAITING_ON_PEERS, WIND_DOWN
+from gpuwatch.analysis.model import BUSY, EARLIER, EVALUATION, START_UP, UNEXPLAINED, WAITING_ON_PEERS, WIND_DOWN
 
 BLUE, SKY, TEAL, OLIVE = "#3585c5", "#88ccee", "#44aa99", "#999933"
 YELLOW, ORANGE, VERMILION, ROSE = "#eedd55", "#e69f00", "#d55e00", "#e39bc2"
@@ -38,6 +38,7 @@ _CAUSES = {
     Look(BLUE, "x"): ["underfilled"],
     Look(GREY): [START_UP],
     Look(GREY, "\\"): [WIND_DOWN],
+    Look(GREY, "-"): [EARLIER],
     Look(GREY, "x"): [UNEXPLAINED],
     Look(SKY, "|"): [EVALUATION],
     Look(SKY): ["backward"],

@@ -155,7 +155,7 @@ def _more_workers(program: Program, loader: Loader, workers: int) -> tuple[str, 
 
 
 def _count(program: Program, loader: Loader, kind: str) -> int:
-    return sum(events.total for events in program.events_of(kind) if events.series.owner == loader.id)
+    return sum(events.in_view for events in program.events_of(kind) if events.series.owner == loader.id)
 
 
 def _rebuilding(program: Program, loader: Loader) -> str | None:

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.board import titles
+from gpuwatch.analysis.earlier import earlier_notes
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.hardware import mask_of
 from gpuwatch.analysis.job import Job
@@ -14,6 +15,7 @@ from gpuwatch.analysis.model import Crash, Host, RankRow
 from gpuwatch.analysis.program import Program
 from gpuwatch.analysis.standing import standing
 from gpuwatch.device_mask import MASK_VARIABLE
+from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, Driver, Ended, Missing, Torch
 
 _MOST_RANK_ROWS = 16
@@ -121,6 +123,11 @@ def notes(evidence: Evidence) -> list[str]:
         said.append(f"gpuwatch has not been tested with torch {untested.version}.")
     if evidence.lead and not job.virtual and evidence.lead.trains and not evidence.samples[evidence.lead].long_enough:
         said.append("The run was too short to judge timing: that takes a second of steady steps or more.")
+    for file in dict.fromkeys(p.short_path(file) for p in job.programs for file in p.changed_files):
+        said.append(f"{file} was edited after the launch, so its lines are not quoted. Their numbers are as they were.")
+    damage = [each.why for p in job.everyone for each in p.log.all(Missing) if each.what == sources.DAMAGED]
+    said += [f"{why}." for why in damage[:3]] + [f"{len(damage) - 3} more places were skipped."] * (len(damage) > 3)
+    said += earlier_notes(evidence)
     if job.restarted:
         who = words.numbered("Rank", (program.rank or 0 for program in job.restarted))
         said.append(f"{who} restarted; this covers the last attempt.")

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from gpuwatch.analysis.board import Board
+from gpuwatch.analysis.earlier import earlier_stalls, earlier_use
 from gpuwatch.analysis.evidence import Evidence
 from gpuwatch.analysis.ledger import Account
 from gpuwatch.analysis.model import Timeline, Track
 from gpuwatch.analysis.phases import PHASE_NAMES
+from gpuwatch.recording.log import Table
 
 _MOST_BINS, _SHORTEST_BIN = 1000, 0.25
 _MOST_PHASES, _MOST_STALLS, _SHORTEST_STALL = 300, 20, 0.25
@@ -49,6 +54,31 @@ def track(boards: list[Board], account: Account | None, idle: dict[str, np.ndarr
             result.idle[cause] = np.round(shares, 3).tolist()
         result.stalls = _stalls(account, idle)
     return result
+
+
+def add_earlier(result: Track, boards: list[Board], edges: np.ndarray, since: float) -> None:
+    """Fills the bins before the part that was judged from the summary, which has a row for every five minutes."""
+    middles, use = (edges[:-1] + edges[1:]) / 2, [earlier_use(board, since) for board in boards]
+    before = np.flatnonzero(middles < since)
+    for name, column, pick in (
+        ("utilization", "mean", np.mean),
+        ("utilization_low", "lowest", np.min),
+        ("memory", "memory", np.max),
+    ):
+        lanes = [_spread(each, column, edges, pick)[before] for each in use if len(each["end"])]
+        if lanes and (values := getattr(result, name)) is not None:
+            values[: len(before)] = _values(pick(lanes, axis=0)) if len(before) else []
+    result.module_calls = None  # they are known only as totals
+    stalls = [stall[:3] for stall in earlier_stalls(boards[0], since)]
+    result.stalls = sorted(sorted([*stalls, *result.stalls], key=lambda each: each[0] - each[1])[:_MOST_STALLS])
+
+
+def _spread(use: Table, column: str, edges: np.ndarray, pick: Callable[..., Any]) -> np.ndarray:
+    """For each bin, over the rows that overlap it."""
+    firsts = np.searchsorted(use["end"], edges[:-1]).clip(0, len(use["end"]) - 1)
+    lasts = np.maximum(np.searchsorted(use["start"], edges[1:]), firsts + 1)
+    values = use[column].astype(float)
+    return np.array([pick(values[first:last]) for first, last in zip(firsts, lasts, strict=True)])
 
 
 def _module_calls(board: Board, edges: np.ndarray) -> list[int]:

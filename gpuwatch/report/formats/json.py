@@ -22,6 +22,7 @@ def render_json(diagnosis: Diagnosis) -> str:
         "command": diagnosis.command,
         "started": diagnosis.started,
         "seconds": diagnosis.seconds,
+        "judged_from": diagnosis.judged_from,
         "outcome": diagnosis.outcome,
         "exit_code": diagnosis.exit_code,
         "notes": diagnosis.notes,
