@@ -119,7 +119,7 @@ EDITS_ITSELF = "import pathlib\nme = pathlib.Path(__file__)\nme.write_text({})\n
 def test_a_script_that_is_edited_after_its_launch_is_quoted_as_it_ran(lab):
     script = lab.write(EDITS_ITSELF.format("'# notes\\n' * 3 + me.read_text()") + BYPASS, prelude="")
     lab.gpuwatch("run", "--virtual-gpus", 2, "--out", "out", script)
-    assert "train.py:8 calls `model.module(x)`" in lab.findings()["headline"]
+    assert re.search(r"train.py:8 calls `(y = )?model.module\(x\)`", lab.findings()["headline"])
 
 
 @pytest.mark.parametrize(

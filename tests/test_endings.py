@@ -245,3 +245,8 @@ def test_compare_says_that_a_healthy_script_now_crashes(diagnose):
     headline = compare(diagnose("--fixed"), diagnose("--fixed", typo="optimiser")).headline
     assert headline.startswith("The second run crashed with NameError")
     assert "No finding changed" not in headline
+
+
+def test_a_crash_of_native_code_after_the_scripts_last_line(lab):
+    source = "import ctypes\nlibc = ctypes.CDLL(None)\nlibc.on_exit(libc.abort, None)\nmlp()(torch.rand(8))"
+    assert killed(lab, lab.write(source)).title.startswith("The script had finished, and SIGABRT")

@@ -33,6 +33,13 @@ def test_recordings_of_format_1_still_open(name):
     assert (diagnosis.findings[0].id, diagnosis.outcome) == (SAMPLES[name], "finished")
 
 
+@pytest.mark.parametrize(("name", "outcome"), [("hang", "stopped"), ("killed", "crashed")])
+def test_recordings_of_format_2_still_open(name, outcome):
+    diagnosis = gpuwatch.load(ROOT / "reports/samples" / name).diagnosis
+    (finding,) = diagnosis.findings
+    assert (finding.id, diagnosis.outcome, len(finding.location.excerpt), diagnosis.unjudged) == (name, outcome, 5, [])
+
+
 def test_every_finding_has_a_rule_and_a_section_of_the_docs():
     rules = "".join(path.read_text() for path in (ROOT / "gpuwatch/analysis/rules").glob("[a-z]*.py"))
     assert [id for id in IDS if f'"{id}"' not in rules] == []

@@ -124,7 +124,7 @@ def test_only_the_lines_that_a_finding_can_need_are_stored_and_only_for_the_owne
         ("--password=x --apiKey 1234 --auth-token -z --lr 3", "--password=*** --apiKey *** --auth-token *** --lr 3"),
         ("--name anything model=resnet db.pin_code=x -pHunter2", "--name *** model=*** db.pin_code=*** ***"),
         ("DB.PASSWORD 1234 db.password=1234 --key key.py", "*** *** db.password=*** --key ***"),
-        ("--url https://h/x?sig=abc abc==", "--url *** ***"),
+        ("--url https://h/x?sig=abc abc== abcd=", "--url *** *** ***"),
         ("--num_key_value_heads 8 --max-tokens 5 --lr=3e-4 --gpus 0,1 --amp true --device cuda:1 seed=7", None),
         ("--use-auth-token --epochs 3", None),
     ],

@@ -26,6 +26,7 @@ T = TypeVar("T")
 FLUSH_SECONDS = 1.0
 _EARLY_FLUSHES, _LATER_EVERY = 30, 5
 _JOIN_SECONDS = 1.0
+_FLUSH_PATIENCE = 15.0  # a flush may be reading large source files, or writing to a slow file server
 
 
 class Recorder:
@@ -137,7 +138,7 @@ class Recorder:
         self._stopping.set()
         for probe, thread in self._threads:
             # A query of a GPU's queue blocks only while the script itself is stuck in the driver.
-            if not thread.ended.wait(_JOIN_SECONDS) and probe != STACKS:
+            if not thread.ended.wait(_FLUSH_PATIENCE if probe == WRITING else _JOIN_SECONDS) and probe != STACKS:
                 self.fail(probe, "a call did not return")
         self.add(ended)
         self.flush(is_last=True)

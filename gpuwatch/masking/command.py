@@ -10,9 +10,9 @@ from gpuwatch.masking import MASK, valid_unicode
 from gpuwatch.masking.names import SECRET_BY_SHAPE, first_mention
 
 _NUMBER = r"[+-]?(\d{1,12}(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
-_PLAIN_VALUE = re.compile(rf"{_NUMBER}(,{_NUMBER})*|(?i:true|false|none|null|auto|cpu|cuda(:\d+)?|fp\d\d|bf16)|")
+_PLAIN_VALUE = re.compile(rf"{_NUMBER}(,{_NUMBER})*|(?i:true|false|none|null|auto|cpu|cuda(:\d+)?|fp\d\d|bf16)")
 _OPTION = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z]{1,3}|--")
-_SETTING = re.compile(r"(?P<name>[-+~]{0,2}[A-Za-z_][\w./-]*)=(?P<value>[^=].*|)", re.DOTALL)
+_SETTING = re.compile(r"(?P<name>[-+~]{0,2}[A-Za-z_][\w./-]*)=(?P<value>[^=].*)", re.DOTALL)
 _LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "launch", "deepspeed", "srun", "run", "bash", "sh")
 
 
@@ -36,7 +36,7 @@ def _masked_words(command: Sequence[str]) -> Iterator[str]:
         is_module = not in_arguments and command[number - 1] == "-m" and re.fullmatch(r"[\w.]+", word)
         is_code = number == 0 or is_module or _is_script(word) or (not in_arguments and word in _LAUNCHERS)
         in_arguments = in_arguments or word.endswith(".py")
-        if word in secrets and word:
+        if word in secrets:
             yield MASK
         elif setting:
             is_plain = _PLAIN_VALUE.fullmatch(setting["value"]) and setting["value"] not in secrets

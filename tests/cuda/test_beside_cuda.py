@@ -4,7 +4,7 @@ import pytest
 
 import gpuwatch
 import twin_gpu
-from support.cases import CASES
+from support.cases import CASES, mistake
 from support.machine import Card, Machine
 
 TRAIN = """
@@ -177,5 +177,5 @@ def test_doctors_test_fails_on_a_gpuwatch_that_is_wrong(lab):
 def test_the_twin_gpu_builds_and_shows_one_gpu_as_two(lab, monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", lab.environment()["LD_PRELOAD"])
     lab.gpuwatch("run", "--out", "out", CASES / "vae_calls_inner_module.py", env=twin_gpu.environment(2))
-    report = lab.findings()
-    assert (report["findings"][0]["id"], len(report["devices"])) == ("wrapper-bypassed", 2)
+    diagnosis = gpuwatch.load(lab.folder / "out").diagnosis
+    assert (mistake("vae_calls_inner_module", False, diagnosis), len(diagnosis.devices)) == (None, 2)

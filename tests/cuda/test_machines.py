@@ -105,6 +105,7 @@ for _ in range(100):
     learn(optimizer, net(torch.rand(8, 8, device="cuda")))
     with torch.cuda.stream(torch.cuda.Stream() if "--unseen" in sys.argv else None):
         kernel(0.02)
+time.sleep(0.1)  # torch can abort at exit if its autograd thread is still at work
 """
 WITHOUT_USE_BY_PROCESS = "import pynvml; del pynvml.nvmlDeviceGetProcessUtilization"
 

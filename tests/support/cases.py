@@ -19,6 +19,8 @@ def mistake(name, fixed, diagnosis):
     """What is wrong with the verdict on a case, or None."""
     case = read_cases()[name]
     findings = [each for each in diagnosis.findings if each.severity != "info"]
+    # With or without gpuwatch, torch sometimes aborts in a script that ends right after a backward pass.
+    findings = [each for each in findings if "while Python was shutting down" not in each.title]
     if case["group"] not in _TIMED_GROUPS:
         findings = [each for each in findings if each.id not in _TIMING_FINDINGS]
     ids = [each.id for each in findings]

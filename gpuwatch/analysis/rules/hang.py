@@ -24,6 +24,7 @@ _FIND_THE_OTHER_SIDE = (
     "Find out what that line waits for, such as a thread or a process that has ended, a lock, or a file. "
     "Give the wait a timeout, so that it raises an error and does not wait for ever."
 )
+_DDP_COLLECTIVES = {"gradients": "DDP's all-reduce of gradients", "buffers": "DDP's broadcast of buffers"}
 _WORKERS = (
     "A worker of the DataLoader sends no batch. Run once with `num_workers=0` to see where the dataset stops, "
     "and pass `timeout=` so that the loader raises an error."
@@ -52,6 +53,8 @@ def hang(evidence: Evidence) -> Iterator[Finding]:
         facts += _how_the_ranks_differ(list(job.ranks.values()))
     else:
         title = f"The script has made no progress for {seconds}; it is stuck{at(location)}."
+    if any(found.standings[program].gpu_has_work for program in found.waiting):
+        facts.append("A GPU that waits in NCCL reads 100% busy in nvidia-smi, although it computes nothing.")
     if not found.waiting:
         facts.append("In that time it used almost no CPU, moved no data, and had nothing queued on a GPU.")
     # If a signal ended another rank first, these only wait for it.
@@ -75,7 +78,8 @@ def _where_they_are(evidence: Evidence, found: Hang, programs: list[Program], fr
     state = "stuck" if first.world == 1 else "stuck outside any collective"
     if first in found.waiting:
         series = max(first.events_of("meeting"), key=lambda events: events.times[-1], default=None)
-        latest = f" (its latest collective is `{series.series.label.split()[0]}`)" if series else ""
+        name = series.series.label.split()[0] if series else ""
+        latest = f" (its latest collective is {_DDP_COLLECTIVES.get(name, f'`{name}`')})" if name else ""
         state = f"waiting for {'its GPU, which waits for ' * stood.blocked_by_gpu}the other ranks{latest}"
     place = quote_line(first, frame) if frame else f"`{first.stack(stood.stack)[-1].function}`, in a library"
     return f"{who}: {state}, after {words.count(evidence.steps(first), 'step')}, at {place}."

@@ -45,11 +45,14 @@ def killed(evidence: Evidence) -> Iterator[Finding]:
         facts.append(f"{words.sentence(program.name_in_job)} was last seen after {steps}{place}.")
     facts += _what_memory_shows(death, memory)
     out_of_memory = name == "SIGKILL" and memory is not None and memory.ran_out
+    finished = [each.has_ended and not each.raised for each in job.programs]
+    at_exit = program is None and name in _FIXES and bool(finished) and all(finished)
+    title = f"The script had finished, and {name} ended it while Python was shutting down." if at_exit else None
     yield Finding(
         id="killed",
         severity="critical",
         devices=ids(boards_used(evidence, job.programs)),
-        title=f"{_victim(death)} was ended by {name}{' when the host ran out of memory' * out_of_memory}.",
+        title=title or f"{_victim(death)} was ended by {name}{' when the host ran out of memory' * out_of_memory}.",
         evidence=facts,
         fix=_USE_LESS_MEMORY if out_of_memory else _FIXES.get(name, _FIND_THE_SENDER),
         location=program.location_of(frame) if program else None,

@@ -132,8 +132,7 @@ def what_it_did(evidence: Evidence, board: Board) -> str:
     if account := evidence.accounts.get(board):
         steady = account.samples.phases.seconds(Phase.STEADY)
         worked = words.duration(account.shares[model.BUSY] * steady)
-        hung = account.samples.phases.seconds(Phase.HUNG)
-        then = f" Then it computed nothing for {words.duration(hung)}." if hung else ""
+        then = f" Then it computed nothing for {words.duration(evidence.hang.seconds)}." if evidence.hang else ""
         return f"Worked for {worked} in {words.duration(steady)} of steady training.{then}"
     if board.module_calls:
         return f"Ran {words.count(board.module_calls, 'observed module call')}."

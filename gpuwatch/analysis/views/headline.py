@@ -38,7 +38,7 @@ def headline(evidence: Evidence, diagnosis: Diagnosis, devices: dict[Board, Gpu]
         return first.title
     if left_out := [board for board in idle if not devices[board].finding and not diagnosis.ignored]:
         return f"{titles(left_out)} got no work, and no rule explains why."
-    return _mostly_after_the_loop(evidence) or _without_fault(devices, some_ignored=bool(diagnosis.ignored))
+    return _mostly_after_the_loop(evidence) or _without_fault(diagnosis, devices)
 
 
 def _mostly_after_the_loop(evidence: Evidence) -> str | None:
@@ -57,7 +57,8 @@ def _mostly_after_the_loop(evidence: Evidence) -> str | None:
     )
 
 
-def _without_fault(devices: dict[Board, Gpu], some_ignored: bool) -> str:
+def _without_fault(diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
+    some_ignored, judged = bool(diagnosis.ignored), diagnosis.seconds - diagnosis.judged_from
     working = [board for board, gpu in devices.items() if gpu.state == "working"]
     shares = [share for board in working if (share := devices[board].busy_share) is not None]
     no_fault = "No other fault found" if some_ignored else "No fault found"
@@ -67,6 +68,7 @@ def _without_fault(devices: dict[Board, Gpu], some_ignored: bool) -> str:
         return f"{no_fault} in where the work ran: {titles(working)} got work."
     verb = words.agreeing(len(working), "was", "were")
     busy = f"{titles(working)} {verb} busy {words.percent(float(np.mean(shares)))} of the time"
+    busy += f" in the last {words.duration(judged)}" if diagnosis.judged_from else ""
     if min(shares) >= _KEPT_BUSY:
         return f"{no_fault}: {busy}."
     return f"{busy}, and no {'other' if some_ignored else 'single'} cause of the rest stands out."
