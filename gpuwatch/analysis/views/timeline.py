@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from gpuwatch.analysis.board import Board
@@ -58,27 +55,28 @@ def track(boards: list[Board], account: Account | None, idle: dict[str, np.ndarr
 
 def add_earlier(result: Track, boards: list[Board], edges: np.ndarray, since: float) -> None:
     """Fills the bins before the part that was judged from the summary, which has a row for every five minutes."""
-    middles, use = (edges[:-1] + edges[1:]) / 2, [earlier_use(board, since) for board in boards]
-    before = np.flatnonzero(middles < since)
-    for name, column, pick in (
-        ("utilization", "mean", np.mean),
-        ("utilization_low", "lowest", np.min),
-        ("memory", "memory", np.max),
-    ):
-        lanes = [_spread(each, column, edges, pick)[before] for each in use if len(each["end"])]
-        if lanes and (values := getattr(result, name)) is not None:
-            values[: len(before)] = _values(pick(lanes, axis=0)) if len(before) else []
+    edges = edges[: np.count_nonzero(edges[:-1] + edges[1:] < 2 * since) + 1]
+    use = [each for board in boards if len((each := earlier_use(board, since))["end"]) and len(edges) > 1]
+    if use and result.utilization and result.utilization_low and result.memory:
+        lanes = np.array([_spread(each, edges) for each in use])
+        bins = slice(len(edges) - 1)
+        result.utilization[bins] = _values(lanes[:, 0].mean(axis=0))
+        result.utilization_low[bins] = _values(lanes[:, 1].min(axis=0))
+        result.memory[bins] = _values(lanes[:, 2].max(axis=0))
     result.module_calls = None  # they are known only as totals
     stalls = [stall[:3] for stall in earlier_stalls(boards[0], since)]
     result.stalls = sorted(sorted([*stalls, *result.stalls], key=lambda each: each[0] - each[1])[:_MOST_STALLS])
 
 
-def _spread(use: Table, column: str, edges: np.ndarray, pick: Callable[..., Any]) -> np.ndarray:
-    """For each bin, over the rows that overlap it."""
+def _spread(use: Table, edges: np.ndarray) -> list[np.ndarray]:
+    """For each bin: the mean and the lowest utilization, and the most memory, of the rows that overlap it."""
     firsts = np.searchsorted(use["end"], edges[:-1]).clip(0, len(use["end"]) - 1)
     lasts = np.maximum(np.searchsorted(use["start"], edges[1:]), firsts + 1)
-    values = use[column].astype(float)
-    return np.array([pick(values[first:last]) for first, last in zip(firsts, lasts, strict=True)])
+
+    def over_rows(pick: np.ufunc, column: str) -> np.ndarray:
+        return pick.reduceat(np.append(use[column].astype(float), 0), np.column_stack([firsts, lasts]).ravel())[::2]
+
+    return [over_rows(np.add, "mean") / (lasts - firsts), over_rows(np.fmin, "lowest"), over_rows(np.fmax, "memory")]
 
 
 def _module_calls(board: Board, edges: np.ndarray) -> list[int]:
