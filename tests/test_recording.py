@@ -103,6 +103,13 @@ def test_a_flipped_bit_in_any_file_of_format_1(tmp_path, sample, where):
         }
 
 
+def test_a_short_run_that_loses_its_only_batch_of_facts_is_not_called_idle(lab):
+    run = lab.run("mlp().cuda()(torch.rand(8).cuda())")
+    file = next(run.path.rglob("*.gpuwatch"))
+    file.write_bytes(file.read_bytes()[:-20] + b"x" * 20)
+    assert (bool(run.diagnosis.unjudged), "no work" in run.diagnosis.headline) == (True, False)
+
+
 def test_a_side_file_from_macos_and_a_file_that_is_no_recording(whole, tmp_path):
     for name, data in {"script-1.gpuwatch": whole, "._script-1.gpuwatch": b"\0\5\x16\7" + bytes(200)}.items():
         (tmp_path / name).write_bytes(data)

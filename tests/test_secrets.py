@@ -148,6 +148,8 @@ def test_masking_a_command_inside_a_shell_command():
         ("bad config\npassword:\n  abc\nend", "bad config\npassword:\n***\nend"),
         ("headers {'Authorization': 'Basic abc'}", "headers {'Authorization ***"),
         ("Expected all tensors to be on the same device, but found cuda:0 and cuda:1!", None),
+        ("Expected query, key, and value to have the same device", None),
+        ("the token is abc", "the token ***"),
         ("The size of token_ids (3) must match key_padding_mask (4) in the forward pass", None),
     ],
 )

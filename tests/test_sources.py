@@ -121,3 +121,9 @@ def test_an_untested_torch_is_named(lab, version, untested):
 def test_doctors_test_fails_without_a_gpu(lab):
     done = lab.gpuwatch("doctor", "--test", env={"CUDA_VISIBLE_DEVICES": ""})
     assert (done.returncode, "FAIL  A usable GPU" in done.stdout) == (1, True)
+
+
+def test_a_process_that_leaves_before_its_first_write_is_not_called_idle(lab):
+    diagnosis = lab.run("mlp().cuda()(torch.rand(8).cuda())\nos._exit(0)").diagnosis
+    assert diagnosis.headline.startswith("This run was not recorded")
+    assert [gpu.state for gpu in diagnosis.devices] == ["unknown"] * 2

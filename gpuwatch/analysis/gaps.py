@@ -49,6 +49,8 @@ def why_unrecorded(job: Job) -> str | None:
     reasons = [*_unrecorded_processes(job), *filter(None, failed)]
     if reasons and (all(failed) or not any(program.trains for program in job.programs)):
         return f"This run was not recorded: {reasons[0]}."
+    if job.programs and not job.running and not any(each.log.all(Torch) or each.has_ended for each in job.programs):
+        return "This run was not recorded: its recording ends before the first second of it."
     if not job.scripts:
         return (
             "This run was not recorded: no process imported torch under gpuwatch. "
@@ -62,7 +64,8 @@ def all_work_was_seen(job: Job, board: Board) -> bool:
     if why_unrecorded(job) or _unrecorded_processes(job) or job.missing_ranks:
         return False
     return not any(
-        sources.DEVICES in program.failures or (sources.MODULES in program.failures and board.context_of(program))
+        not program.failures.keys().isdisjoint((sources.DEVICES, sources.DAMAGED))
+        or (sources.MODULES in program.failures and board.context_of(program))
         for program in board.seen_by
     )
 

@@ -12,6 +12,7 @@ from gpuwatch.masking.names import SECRET_BY_SHAPE, first_mention
 
 _SHORTEST_SECRET = 6
 _QUOTED_OR_WITH_DIGITS = re.compile(r"""(?<=')[^'\s]+(?=')|(?<=")[^"\s]+(?=")|\b(?=\w*\d)(?=\w*[A-Za-z])\w+""")
+_SENTENCE_GOES_ON = re.compile(r",? and |\(s\) in | is on | must ")
 # What a failed subprocess says holds its whole command line.
 _COMMAND = re.compile(r"(?<=Command ').*(?=' (returned|died|timed out))")
 
@@ -35,8 +36,11 @@ def _mask_line(line: str) -> str:
     mention = first_mention(line)
     if mention is None:
         return line
-    rest = f" {MASK}" if re.search(r"\w", line[mention.end() :]) else line[mention.end() :]
-    return _QUOTED_OR_WITH_DIGITS.sub(MASK, line[: mention.start()]) + mention[0] + rest
+    before, rest = _QUOTED_OR_WITH_DIGITS.sub(MASK, line[: mention.start()]), line[mention.end() :]
+    # torch's own messages speak of "query, key, and value". There the sentence stays, without what may be a value.
+    if mention[0] in ("key", "token") and not first_mention(rest) and _SENTENCE_GOES_ON.match(rest):
+        return before + mention[0] + _QUOTED_OR_WITH_DIGITS.sub(MASK, rest)
+    return before + mention[0] + (f" {MASK}" if re.search(r"\w", rest) else rest)
 
 
 def _secrets_of_this_process() -> set[str]:

@@ -52,7 +52,7 @@ class BatchReader:
     """`offset` and `counts` say how far it has read, so that another reader can go on from there."""
 
     def __init__(self, path: Path, offset: int = 0, counts: Counts | None = None) -> None:
-        self._path, self._is_format_1 = path, version_of(path) == 1
+        self._path = path
         self.offset, self.counts = offset or len(FIRST_LINE), counts or Counts(0, 0, 0)
         self._skipped = 0  # bytes since the latest sound batch
         self._trusts_definitions = True
@@ -73,9 +73,10 @@ class BatchReader:
                     self._count(batch)
                 elif batch.before:
                     self.counts = batch.before
-                yield from_format_1(batch) if self._is_format_1 and batch.facts else batch
+                yield from_format_1(batch) if batch.before is None and batch.facts else batch
         if self._skipped:
-            yield Batch(0.0, [self._damage(lost_facts=False, where="at its end")], {})
+            # No later batch says what these held. Late in a run, that is seldom more than samples.
+            yield Batch(0.0, [self._damage(self._skipped > self.offset / 4, "at its end")], {})
 
     def _count(self, batch: Batch) -> None:
         frames = sum(isinstance(fact, Frame) for fact in batch.facts)
@@ -113,6 +114,8 @@ class BatchReader:
                 return  # it is still being written, or its process was killed
             elif zlib.crc32(payload) == checksum:
                 yield payload
+            elif _is_torn(payload, file):
+                return
             else:
                 self._skipped += FRAME.size + size
 
@@ -124,12 +127,18 @@ class BatchReader:
             # A batch is an array that begins with a float, so only these places need a checksum.
             starts = (match.start() - FRAME.size for match in _BATCH_START.finditer(data, FRAME.size))
             found = next((n for n in starts if zlib.crc32(data[n : n + 8]) == FRAME.unpack_from(data, n)[2]), None)
-            # After a power cut, a file system may fill the unwritten tail with zeros. That is no damage.
             self._skipped += len(data[: _SEARCH_BYTES - 1 if found is None else found + 1].rstrip(b"\0"))
             if found is not None or len(data) < _SEARCH_BYTES:
                 file.seek(position + (len(data) if found is None else found))
                 return
             position += _SEARCH_BYTES - 1
+
+
+def _is_torn(payload: bytes, file: BinaryIO) -> bool:
+    """After a power cut, a file system may fill the unwritten tail with zeros. That is no damage."""
+    position, rest = file.tell(), file.read(_SEARCH_BYTES)
+    file.seek(position)
+    return len(rest) < _SEARCH_BYTES and not any(rest) and (payload + rest).endswith(bytes(8))
 
 
 def _decode_known(payload: bytes) -> Batch:
