@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from gpuwatch.analysis import words
 from gpuwatch.analysis.board import Board
 from gpuwatch.analysis.earlier import idler_earlier
@@ -50,7 +48,7 @@ def why_unrecorded(job: Job) -> str | None:
     if reasons and (all(failed) or not any(program.trains for program in job.programs)):
         return f"This run was not recorded: {reasons[0]}."
     if job.programs and not job.running and not any(each.log.all(Torch) or each.has_ended for each in job.programs):
-        return "This run was not recorded: its recording ends before the first second of it."
+        return "This run was not recorded: its recording ends within the first second."
     if not job.scripts:
         return (
             "This run was not recorded: no process imported torch under gpuwatch. "
@@ -93,7 +91,7 @@ def _doubts_about_the_end(evidence: Evidence) -> Iterator[str]:
     samples = evidence.samples[lead]
     since, steps = max(map(last_activity, evidence.samples.values())), samples.phases.steps
     where = words.at(lead.locate(standing(samples, since).stack), ", and spent most of that time at ")
-    longest_step = float(np.diff(steps.times).max(initial=0)) if steps else 0.0
+    longest_step = steps.longest_gap if steps else 0.0
     if not any(each.program.events or each.steady.any() for each in evidence.samples.values()):
         yield f"It ran no model and made no step in its {words.duration(job.seconds)}{where}."
     elif (silence := last_alive(samples) - since) > max(LONG_SILENCE, 2 * longest_step):

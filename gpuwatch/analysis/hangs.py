@@ -43,7 +43,7 @@ def find_hang(job: Job, hardware: Hardware, samples: dict[Program, Samples]) -> 
             return None
     quiet = max(last_alive(samples[program]) for program in present) - since
     steps = [each.phases.steps for each in samples.values() if each.phases.steps]
-    longest_step = max((float(np.diff(each.times).max(initial=0)) for each in steps), default=0.0)
+    longest_step = max((each.longest_gap for each in steps), default=0.0)
     if quiet < max(_patience(job, standings, waiting), 2 * longest_step):
         return None
     return Hang(since, quiet, standings, waiting)

@@ -144,7 +144,7 @@ def _latest_stall(program: Program, steps: Events | None, last_step: float) -> f
     """A loop that was cut off was still running up to the cut, unless it had been silent for unusually long."""
     if steps is None or len(steps.times) < 2:
         return last_step
-    return program.end if program.end - last_step <= np.diff(steps.times).max() else last_step
+    return program.end if program.end - last_step <= steps.longest_gap else last_step
 
 
 def _evaluations(program: Program, steps: Events | None, start: float) -> list[model.Span]:

@@ -58,6 +58,10 @@ class Events:
         """Fewer than all, where only the end of a long run was read."""
         return int(self.counts[-1] - self.counts[0]) + 1
 
+    @property
+    def longest_gap(self) -> float:
+        return float(np.diff(self.times).max(initial=0))
+
     def count_at(self, time: float | np.ndarray) -> np.ndarray:
         return np.interp(time, self.times, self.counts, left=0)
 
