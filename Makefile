@@ -11,7 +11,7 @@ GPU_RESULTS ?= reports/gpu-test
 WHEELS ?= build/wheels
 GPU_PYTHON ?= 3.12
 
-.PHONY: demo test test-cuda test-gpu rehearse-gpu gpu-wheels lint bench reports clean
+.PHONY: demo test test-cuda test-gpu rehearse-gpu gpu-wheels lint docs bench reports clean
 
 demo: $(VENV)/.installed
 	$(BIN)/gpuwatch demo
@@ -37,6 +37,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/write_findings.py
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH)

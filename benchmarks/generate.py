@@ -36,7 +36,7 @@ class Job:
     def _write_rank(self, run: Path, rank: int) -> None:
         host, index = divmod(rank, GPUS_PER_HOST)
         started = START + host * self.skew
-        process = facts.Process(
+        process = facts.ProcessInfo(
             run_id="generated", role="script", host=f"node{host}", pid=1000 + rank, started=started, cores=96
         )
         process.command = ["torchrun", "train.py"]
@@ -57,15 +57,15 @@ class Job:
         everyone, uuids = f"0-{self.ranks - 1}", [f"GPU-{host}-{n}" for n in range(min(GPUS_PER_HOST, self.ranks))]
         lines = {2: "model(batch)", 3: "loss.backward()", 5: "log(loss)", 4: "optimizer.step()"}
         return [
-            facts.Observation(sampled=True),
+            facts.HookCoverage(sampled=True),
             facts.Torch(version="2.11.0", cuda="13.0"),
             facts.Source(path="train.py", text=SOURCE),
             *(facts.Frame(file="train.py", line=n, function="<module>", user=True, code=c) for n, c in lines.items()),
             facts.Frame(file="torch/nn/modules/module.py", line=1, function="Module._call_impl"),
             facts.Frame(file="torch/autograd/__init__.py", line=1, function="backward"),
-            *(facts.Card(id=n, uuid=uuid, name="Generated GPU", memory=80 << 30) for n, uuid in enumerate(uuids)),
-            *(facts.Device(id=n, uuid=uuid, name="Generated GPU", memory=80 << 30) for n, uuid in enumerate(uuids)),
-            facts.Context(time=started, device=index, stack=facts.NONE),
+            *(facts.NvmlDevice(id=n, uuid=uuid, name="Generated GPU", memory=80 << 30) for n, uuid in enumerate(uuids)),
+            *(facts.CudaDevice(id=n, uuid=uuid, name="Generated GPU", memory=80 << 30) for n, uuid in enumerate(uuids)),
+            facts.CudaContext(time=started, device=index, stack=facts.NONE),
             facts.Rank(time=started + 1, rank=rank, world=self.ranks, backend="nccl", stack=facts.NONE),
             facts.Module(id=0, parent=facts.NONE, name="", kind="DistributedDataParallel"),
             facts.Module(id=1, parent=0, name="module", kind="Sequential"),
@@ -84,7 +84,7 @@ class Job:
                 calls=int(self.seconds / self.step),
             ),
             *(
-                facts.Site(
+                facts.CallSite(
                     id=n, module=n, device=index, stack=0, shape=[32, 32], outermost=not n, wrapper=0 if n else -1
                 )
                 for n in range(LAYERS + 2)
@@ -92,7 +92,9 @@ class Job:
             facts.Series(id=0, kind="step", label="AdamW", stack=5, devices=[index]),
             facts.Series(id=1, kind="forward", label="DistributedDataParallel", stack=0, owner=0),
             facts.Series(id=2, kind="meeting", label="gradients 0", stack=2, ranks=everyone),
-            facts.Traffic(time=started + 9, seconds=self.traffic + 0.01, overlapped=0.01, gradient_bytes=1 << 30),
+            facts.AllReduceTiming(
+                time=started + 9, seconds=self.traffic + 0.01, overlapped=0.01, gradient_bytes=1 << 30
+            ),
         ]
 
     def _rows(self, rank: int, index: int) -> dict[str, dict[str, np.ndarray | float]]:
@@ -126,12 +128,12 @@ class Job:
             "calls": {"time": windows, "site": sites, "count": 2, "work": (sites > 1) * 1e6},
             "utilization": {
                 "time": samples,
-                "card": index,
+                "nvml_index": index,
                 "percent": ~stalled * round(100 - 100 * lateness / self.step),
             },
             "readings": {
                 "time": polls,
-                "card": index,
+                "nvml_index": index,
                 "percent": 99,
                 "memory": 60e3,
                 "power": 600,

@@ -8,7 +8,7 @@ __version__ = "0.1.0"
 # Every Python that `gpuwatch run` starts imports this file, so it imports nothing until asked.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuwatch.analysis.model import Finding
+    from gpuwatch.analysis.diagnosis import Finding
     from gpuwatch.api import start, step, stop, watch
     from gpuwatch.errors import GpuwatchError
     from gpuwatch.result import Run, load

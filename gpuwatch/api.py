@@ -12,9 +12,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar, overload
 
-from gpuwatch.analysis.catalog import known_ids
 from gpuwatch.capture import session as capture
-from gpuwatch.capture.process import in_notebook
+from gpuwatch.capture.core.process_info import in_notebook
 from gpuwatch.errors import GpuwatchError, say
 from gpuwatch.launch import settings, startup
 from gpuwatch.launch.command import short_name
@@ -22,7 +21,7 @@ from gpuwatch.launch.folders import choose_folder
 from gpuwatch.recording.folder import REPORTS
 from gpuwatch.recording.presence import Presence
 from gpuwatch.recording.sources import WRITING
-from gpuwatch.result import Run
+from gpuwatch.result import Run, known_ids
 from gpuwatch.verdict import conclude, shown
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -75,14 +74,14 @@ class Watch(contextlib.ContextDecorator):
             return Run(self._out or REPORTS, self._ignore), lambda error: None
 
     def _record(self) -> tuple[Run, Callable[[BaseException | None], None]]:
-        from gpuwatch.capture.cards import CardSampler
-        from gpuwatch.capture.host_memory import watch_host_memory
+        from gpuwatch.capture.host.host_memory import watch_host_memory
+        from gpuwatch.capture.nvml.sampler import NvmlSampler
 
         script = "notebook" if in_notebook() else short_name(sys.orig_argv or ["python"])
         path, run_id = choose_folder(self._out, self._run_id, script)
         run, presence, pid = Run(path, self._ignore), Presence(path), os.getpid()
         session = capture.Session(path, run_id)
-        CardSampler(session.recorder)
+        NvmlSampler(session.recorder)
         watch_host_memory(session.recorder)
         session.recorder.before_flush(WRITING, presence.refresh)
         run._flush = session.recorder.flush
@@ -155,5 +154,5 @@ def _stop_at_exit() -> None:
 def step() -> None:
     """Marks the end of a step in a loop that has no optimizer. Outside a watch it does nothing."""
     torch = sys.modules.get("torch")
-    if torch and not torch.compiler.is_dynamo_compiling() and capture.current and capture.current.probes:
-        capture.current.probes.mark_step()
+    if torch and not torch.compiler.is_dynamo_compiling() and capture.current and capture.current.sources:
+        capture.current.sources.mark_step()

@@ -1,7 +1,5 @@
 """The `gpuwatch` command."""
 
-from __future__ import annotations
-
 import sys
 from typing import Annotated, Any
 

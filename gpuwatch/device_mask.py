@@ -1,14 +1,12 @@
 """CUDA_VISIBLE_DEVICES, read as CUDA reads it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 
 MASK_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
-def visible_cards(mask: str | None, uuids: Sequence[str]) -> list[int]:
+def visible_gpus(mask: str | None, uuids: Sequence[str]) -> list[int]:
     """The positions in `uuids` of the cards behind cuda:0, cuda:1 and so on.
 
     The list ends at the first entry that names no card, and a card named twice hides them all.

@@ -1,7 +1,5 @@
 """Acts once a module has been imported, without importing it first."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec

@@ -1,7 +1,5 @@
 """Makes the user's text fit to show, whatever it holds."""
 
-from __future__ import annotations
-
 import re
 
 

@@ -1,7 +1,5 @@
 """Writes [0, 1, 2, 5] as "0-2,5", and reads it back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import groupby
 

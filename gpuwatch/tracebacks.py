@@ -1,7 +1,5 @@
 """Keeps gpuwatch's wrappers out of the script's tracebacks."""
 
-from __future__ import annotations
-
 
 def drop_own_frame(error: BaseException) -> None:
     """Takes the catching frame out of the traceback. From Python 3.11 on, a bare `raise` does not put it back."""

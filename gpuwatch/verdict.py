@@ -16,7 +16,7 @@ from gpuwatch.recording.folder import REPORT_HTML
 from gpuwatch.result import Run
 
 if TYPE_CHECKING:
-    from gpuwatch.analysis.model import Diagnosis
+    from gpuwatch.analysis.diagnosis import Diagnosis
 
 
 def conclude(run: Run, inline: bool = False) -> Diagnosis | None:

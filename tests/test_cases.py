@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from gpuwatch.analysis.job import Job
+from gpuwatch.analysis.recorded.job import Job
 from gpuwatch.recording.reader import read_run
 from support.cases import CASES, read_cases
 

@@ -11,7 +11,7 @@ import pytest
 
 import gpuwatch
 from gpuwatch.analysis.compare import compare
-from gpuwatch.capture import cgroups
+from gpuwatch.capture.core import cgroups
 from gpuwatch.recording import facts
 from gpuwatch.recording.writer import Writer
 from support.lab import GPUWATCH, Lab, torchrun
@@ -117,7 +117,7 @@ def test_a_signal_that_gpuwatch_passed_on_long_before_does_not_hide_a_kill(lab):
 
 @pytest.mark.parametrize(("kills", "says"), [(1, " when the host ran out of memory."), (0, "SIGKILL.")])
 def test_the_out_of_memory_killer_is_named_only_on_its_own_count(tmp_path, kills, says):
-    writer = Writer(tmp_path, facts.Process(run_id="r", role="launcher", host="h", pid=1, started=0))
+    writer = Writer(tmp_path, facts.ProcessInfo(run_id="r", role="launcher", host="h", pid=1, started=0))
     memory = [(0, 900, 16_000, 7), (50, 15_900, 16_000, 7), (51, 900, 16_000, 7 + kills)]
     writer.write(51, [facts.Ended(time=51, exit_code=-9)], {"host_memory": memory})
     (finding,) = gpuwatch.load(tmp_path).findings

@@ -344,7 +344,8 @@ def test_a_deleted_run_folder_is_put_back(lab):
 def test_memory_stays_flat_when_things_are_rebuilt_at_every_step(lab):
     source = """
     import gc, tracemalloc
-    from gpuwatch.capture import hooks, session
+    from gpuwatch.capture.modules import hook_schedule as hooks
+    from gpuwatch.capture import session
     hooks._WINDOW_CALLS = range(10**9, 10**9 + 1)  # observes every call, which is the worst case
     net, x = mlp(), torch.rand(2, 8)
     def train(steps):

@@ -3,8 +3,8 @@
 import pynvml
 import pytest
 
-from gpuwatch.capture.nvml import Nvml, NvmlUnavailableError
-from support.machine import NO_DRIVER, Card, Machine, sample
+from gpuwatch.capture.nvml.adapter import Nvml, NvmlUnavailableError
+from support.machine import NO_DRIVER, Machine, NvmlDevice, sample
 from support.replay import START, read_trace
 
 LACKING = pynvml.NVML_ERROR_NOT_SUPPORTED
@@ -23,7 +23,7 @@ def open_nvml():
 
 
 def test_an_h100s_counters_come_back_as_they_were(open_nvml):
-    card = Card(0)
+    card = NvmlDevice(0)
     nvml, _ = open_nvml(Machine([card]))
     for _, *readings in read_trace("slow_dataset")["nvml"]:
         card.percent, card.memory, card.watts, card.clock, card.reasons = readings
@@ -32,7 +32,7 @@ def test_an_h100s_counters_come_back_as_they_were(open_nvml):
 
 def test_the_drivers_ring_of_samples_yields_each_once(open_nvml):
     recorded = [(START + time, percent) for time, percent in read_trace("slow_dataset")["nvml_driver_samples"]]
-    nvml, missing = open_nvml(Machine([Card(0)]))
+    nvml, missing = open_nvml(Machine([NvmlDevice(0)]))
     read = []
     for until in (*range(0, len(recorded), 3), len(recorded), len(recorded)):
         ring = [sample(*each) for each in recorded[max(until - 70, 0) : until]]
@@ -45,13 +45,13 @@ def test_the_drivers_ring_of_samples_yields_each_once(open_nvml):
 
 
 def test_nothing_new_is_no_error(open_nvml):
-    nvml, missing = open_nvml(Machine([Card(0)]))
+    nvml, missing = open_nvml(Machine([NvmlDevice(0)]))
     assert (nvml.samples(0), missing) == ([], [])
 
 
 def test_a_counter_that_a_card_lacks_is_none_and_is_named_once(open_nvml):
     lacking = ["nvmlDeviceGetUtilizationRates", "nvmlDeviceGetSamples", "nvmlDeviceGetComputeRunningProcesses"]
-    nvml, missing = open_nvml(Machine([Card(0, mig=True, errors=dict.fromkeys(lacking, LACKING))]))
+    nvml, missing = open_nvml(Machine([NvmlDevice(0, mig=True, errors=dict.fromkeys(lacking, LACKING))]))
     for _ in range(2):
         assert (nvml.counters(0)[:2], nvml.samples(0), nvml.processes(0)) == ((None, 530), [], None)
     assert nvml.cards[0].mig
@@ -64,7 +64,7 @@ def test_a_counter_that_a_card_lacks_is_none_and_is_named_once(open_nvml):
 
 
 def test_windows_gives_no_memory_for_a_process(open_nvml):
-    nvml, _ = open_nvml(Machine([Card(0, tenants=[(7, None)])]))
+    nvml, _ = open_nvml(Machine([NvmlDevice(0, tenants=[(7, None)])]))
     assert nvml.processes(0) == {7: [None]}
 
 
@@ -80,7 +80,7 @@ def test_no_driver(open_nvml):
 )
 def test_an_error_that_is_not_nvmls_own_costs_one_counter(open_nvml, error):
     failing = ["nvmlDeviceGetName", "nvmlDeviceGetMigMode", "nvmlDeviceGetComputeRunningProcesses"]
-    nvml, missing = open_nvml(Machine([Card(0, percent=40, errors=dict.fromkeys(failing, error))]))
+    nvml, missing = open_nvml(Machine([NvmlDevice(0, percent=40, errors=dict.fromkeys(failing, error))]))
     assert (nvml.cards[0].name, nvml.processes(0), nvml.counters(0).percent) == ("GPU", None, 40)
     assert {"name", "processes"} <= {name for name, _, _ in missing}
 
@@ -89,7 +89,7 @@ def test_an_error_that_is_not_nvmls_own_costs_one_counter(open_nvml, error):
 @pytest.mark.parametrize("from_where", ["pynvml", "the driver"])
 def test_the_clocks_reasons_under_either_name(open_nvml, gone, from_where):
     name = f"nvmlDeviceGetCurrentClocks{gone}Reasons"
-    nvml, _ = open_nvml(Machine([Card(0, reasons=0x20, errors={name: pynvml.NVML_ERROR_FUNCTION_NOT_FOUND})]))
+    nvml, _ = open_nvml(Machine([NvmlDevice(0, reasons=0x20, errors={name: pynvml.NVML_ERROR_FUNCTION_NOT_FOUND})]))
     if from_where == "pynvml":
         delattr(pynvml, name)
     assert nvml.counters(0).reasons == 0x20

@@ -1,6 +1,6 @@
 """What is installed, and what the docs promise."""
 
-import re
+import runpy
 import sys
 import zipfile
 from pathlib import Path
@@ -10,7 +10,6 @@ import pytest
 from packaging.requirements import Requirement
 
 import gpuwatch
-from gpuwatch.analysis.catalog import IDS
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = {"bypassed-wrapper": "wrapper-bypassed", "slow-dataset": "input-starved", "straggler": "straggler"}
@@ -40,10 +39,8 @@ def test_recordings_of_format_2_still_open(name, outcome):
     assert (finding.id, diagnosis.outcome, len(finding.location.excerpt), diagnosis.unjudged) == (name, outcome, 5, [])
 
 
-def test_every_finding_has_a_rule_and_a_section_of_the_docs():
-    rules = "".join(path.read_text() for path in (ROOT / "gpuwatch/analysis/rules").glob("[a-z]*.py"))
-    assert [id for id in IDS if f'"{id}"' not in rules] == []
-    assert sorted(re.findall(r"^### (\S+)$", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)) == sorted(IDS)
+def test_the_page_of_findings_is_what_the_rules_say():
+    assert runpy.run_path(ROOT / "docs/write_findings.py")["page"]() == (ROOT / "docs/findings.md").read_text()
 
 
 @pytest.mark.parametrize("version", ["2.6.0a0+ecf3bae40a.nv25.01", "2.13.0+cpu", "2.19.0.dev20270101+cu140", "3.0.0"])

@@ -3,7 +3,7 @@
 import pynvml
 import pytest
 
-from support.machine import NO_DRIVER, Card, Machine
+from support.machine import NO_DRIVER, Machine, NvmlDevice
 
 TRAIN = """
 {}
@@ -138,7 +138,7 @@ def test_a_mask_that_does_no_harm(lab, setup, gpus):
 
 
 def test_a_cpu_build_beside_a_gpu(lab):
-    run = lab.run(TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=0, machine=Machine([Card(0)]))
+    run = lab.run(TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=0, machine=Machine([NvmlDevice(0)]))
     assert run.only("cuda-unavailable", says=["CPU-only build"]).severity == "critical"
 
 

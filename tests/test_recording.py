@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuwatch
-from gpuwatch.capture import cgroups
-from gpuwatch.capture.marks import thin
+from gpuwatch.capture.core import cgroups
+from gpuwatch.capture.core.event_counters import thin
 from gpuwatch.ranges import from_ranges, to_ranges
 from gpuwatch.recording.writer import frame
 from support.lab import Lab

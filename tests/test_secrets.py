@@ -12,8 +12,8 @@ import nbformat
 import pytest
 
 import gpuwatch
-from gpuwatch.analysis.source_file import SourceFile
-from gpuwatch.capture.source_text import SourceText
+from gpuwatch.analysis.recorded.source_file import SourceFile
+from gpuwatch.capture.core.source_text import SourceText
 from gpuwatch.masking.code import mask_code
 from gpuwatch.masking.command import mask_command
 from gpuwatch.masking.text import mask_text
@@ -80,7 +80,7 @@ def test_a_notebooks_magics(lab):
 
 
 def test_a_recording_of_format_1_is_masked_as_it_is_read(tmp_path):
-    process = facts.Process(
+    process = facts.ProcessInfo(
         run_id="r", role="script", host="h", pid=1, started=0, command=["python", "a.py", "plumjam1"]
     )
     recorded = [
@@ -210,6 +210,6 @@ def test_masked_files_parse_to_the_same_tree_and_any_outline_parses():
 
 def test_a_file_that_cannot_be_masked_costs_only_its_own_text(lab):
     source = "net = nn.DataParallel(mlp()).cuda()\nfor _ in range(20):\n    net.module(torch.ones(8, 8).cuda())"
-    sabotage = "import gpuwatch.capture.source_text as text; text.mask_literals = None"
+    sabotage = "import gpuwatch.capture.core.source_text as text; text.mask_literals = None"
     finding = lab.run(source, before=sabotage).only("wrapper-bypassed")
     assert (finding.location.excerpt, finding.location.file) == ((), "train.py")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gpuwatch
-from gpuwatch.capture import internals
+from gpuwatch.capture.core import internals
 
 BOTH_GPUS = """
 net = nn.DataParallel(mlp()).cuda(); optimizer = sgd(net)
@@ -18,7 +18,7 @@ for rows in DataLoader(torch.rand(160, 8), 8):
 print("trained")
 """
 RENAME = """
-from gpuwatch.capture import internals
+from gpuwatch.capture.core import internals
 internals.{0}.path = internals.{0}.path.replace("_cuda_", "_") + "_renamed"
 """
 OPTIONAL = ("EXPORT_STARTS",)  # torch itself has it only in some versions
@@ -69,8 +69,8 @@ def test_the_sources_that_remain_still_find_their_faults(lab):
 @pytest.mark.parametrize(
     ("sabotage", "missing"),
     [
-        ("import gpuwatch.capture.calls as calls; calls._work = None", "Module calls"),
-        ("import gpuwatch.capture.probe as probe; probe._current_frames = None", "Stack samples"),
+        ("import gpuwatch.capture.modules.call_sites as calls; calls._work = None", "Module calls"),
+        ("import gpuwatch.capture.stack_sampler as probe; probe._current_frames = None", "Stack samples"),
     ],
     ids=["hook", "sampler"],
 )

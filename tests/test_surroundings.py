@@ -95,16 +95,16 @@ def test_a_disk_that_stays_full_costs_samples_and_no_memory(tmp_path, monkeypatc
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    recording = writer.Writer(tmp_path, facts.Process(run_id="r", role="script", host="h", pid=1, started=0))
+    recording = writer.Writer(tmp_path, facts.ProcessInfo(run_id="r", role="script", host="h", pid=1, started=0))
     with monkeypatch.context() as patch:
         patch.setattr(os, "write", full)
         for second in range(200):
-            new = [facts.Context(time=second, device=0, stack=-1)] * (second == 190)
+            new = [facts.CudaContext(time=second, device=0, stack=-1)] * (second == 190)
             recording.write(second, new, {"probes": [(second, 0, -1, -1, 1, 1, 0)] * 10_000})
     assert recording.unwritten_bytes < 17 << 20
     recording.write(200, [facts.Ended(time=200)], {})
     (log,) = read_run(tmp_path)
-    assert (len(log.all(facts.Context)), len(log.all(facts.Ended)), log.all(facts.Missing)) == (1, 1, [])
+    assert (len(log.all(facts.CudaContext)), len(log.all(facts.Ended)), log.all(facts.Missing)) == (1, 1, [])
 
 
 def test_no_background_thread_imports_anything(lab):

@@ -7,7 +7,7 @@ import pytest
 
 import gpuwatch
 from gpuwatch.analysis.compare import compare
-from gpuwatch.recording.facts import Tenant, Tenants
+from gpuwatch.recording.facts import GpuProcess, GpuProcessList
 from support.cases import CASES, read_cases
 from support.replay import START, TRACES, read_trace, replay
 
@@ -100,7 +100,9 @@ def test_a_run_compared_with_itself_shows_no_gain(diagnose):
 
 
 def test_an_idle_neighbour_leaves_the_busy_share_as_it_was(diagnose, tmp_path):
-    tenants = Tenants(time=START, card=0, tenants=[Tenant(1, 2 << 30, ours=True), Tenant(99, 1 << 29, ours=False)])
+    tenants = GpuProcessList(
+        time=START, nvml_index=0, processes=[GpuProcess(1, 2 << 30, ours=True), GpuProcess(99, 1 << 29, ours=False)]
+    )
     diagnosis = gpuwatch.load(replay("slow_dataset", tmp_path, tenants)).diagnosis
     assert diagnosis.devices[0].busy_share == diagnose("slow_dataset").devices[0].busy_share
     assert [(each.id, each.severity) for each in diagnosis.findings[1:]] == [("other-process", "info")]

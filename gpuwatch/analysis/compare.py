@@ -1,13 +1,12 @@
 """Sets two runs side by side: what was fixed, and what that gained."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 
 from gpuwatch.analysis import words
-from gpuwatch.analysis.model import BusyChange, Comparison, Diagnosis, Finding, Group, Pace
-from gpuwatch.analysis.pace import speedup_without
+from gpuwatch.analysis.diagnosis import BusyChange, Comparison, Diagnosis, Finding, Group, Pace
+from gpuwatch.analysis.rules.registry import Order, all_rules
+from gpuwatch.analysis.timing.pace import speedup_without
 
 _SAME_MODEL = 1 / 3  # of the layers in common
 
@@ -46,7 +45,8 @@ def _faults(diagnosis: Diagnosis) -> dict[str, Finding]:
 
 def _why_not_shown(finding: Finding, before: Diagnosis, after: Diagnosis) -> str | None:
     """None if the second run would have shown the finding, had its cause still been there."""
-    ends_the_run = finding.explains_crash or finding.id == "hang"
+    rule = all_rules()[finding.id]
+    ends_the_run = finding.explains_crash or rule.order == Order.STOPS_THE_RUN
     if after.unjudged:
         return "it could not be judged"
     if _different_models(before, after):
@@ -57,7 +57,7 @@ def _why_not_shown(finding: Finding, before: Diagnosis, after: Diagnosis) -> str
         return "it ended before it came as far as the first"
     if before.layers and not after.layers:
         return "it ran no model"
-    if finding.id == "straggler":
+    if finding.roles:
         return None if after.pace and after.ranks else "it did not time several ranks"
     if finding.share is not None:
         timed = any(gpu.busy_share is not None and gpu.state == "working" for gpu in after.devices)
@@ -78,8 +78,8 @@ def _not_comparable(before: Diagnosis, after: Diagnosis) -> list[str]:
     reasons = []
     if before.virtual or after.virtual:
         reasons.append("A dry run on virtual GPUs says nothing about speed.")
-    elif cards := _differing([{gpu.name for gpu in run.devices if gpu.state != "hidden"} for run in (before, after)]):
-        reasons.append(f"The runs had different hardware: {cards}.")
+    elif names := _differing([{gpu.name for gpu in run.devices if gpu.state != "hidden"} for run in (before, after)]):
+        reasons.append(f"The runs had different hardware: {names}.")
     if _different_models(before, after):
         reasons.append("The runs trained different models.")
     for name, run in (("first", before), ("second", after)):

@@ -1,6 +1,4 @@
-"""From the logs of a run to its diagnosis."""
-
-from __future__ import annotations
+"""From a recorded job to its diagnosis."""
 
 import shlex
 from collections.abc import Collection
@@ -8,106 +6,108 @@ from pathlib import PurePath
 
 import numpy as np
 
-from gpuwatch.analysis.board import Board
-from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.gaps import gaps
-from gpuwatch.analysis.job import Job
-from gpuwatch.analysis.ledger import OTHER_GPU
-from gpuwatch.analysis.model import Diagnosis, Finding, Gpu, Group, Span
-from gpuwatch.analysis.pace import find_pace
-from gpuwatch.analysis.phases import Phase
-from gpuwatch.analysis.rules import find_all
-from gpuwatch.analysis.views import circumstances, flames, gpus, timeline
-from gpuwatch.analysis.views.headline import headline
+from gpuwatch.analysis.blind_spots import blind_spots
+from gpuwatch.analysis.diagnosis import Diagnosis, Finding, GpuSummary, Group, Span
+from gpuwatch.analysis.gpus.gpu import Gpu
+from gpuwatch.analysis.measured_run import MeasuredRun
+from gpuwatch.analysis.recorded.job import Job
+from gpuwatch.analysis.rules.ranking import find_all
+from gpuwatch.analysis.timing.pace import find_pace
+from gpuwatch.analysis.timing.phases import Phase
+from gpuwatch.analysis.views import flame_graph, gpu_rows, run_info, timeline
+from gpuwatch.analysis.views.headline import add_headline
 from gpuwatch.analysis.views.module_map import module_map
-from gpuwatch.recording.log import Log
 
 
-def diagnose(logs: list[Log], ignore: Collection[str] = (), live: bool | None = None) -> Diagnosis:
-    job = Job(logs, live)
-    evidence = Evidence(job)
-    everything = find_all(evidence)
+def diagnose(job: Job, ignore: Collection[str] = ()) -> Diagnosis:
+    run = MeasuredRun(job)
+    everything, failed_rules = find_all(run)
     findings = [finding for finding in everything if finding.id not in ignore]
-    devices = {board: gpus.describe_gpu(evidence, board, everything) for board in evidence.hardware.boards}
-    for gpu in devices.values():
-        if gpu.finding in ignore:
-            gpu.finding, gpu.sentence = None, f"Explained by `{gpu.finding}`, which is ignored."
+    devices = {gpu: gpu_rows.describe_gpu(run, gpu, everything) for gpu in run.inventory.gpus}
+    for row in (row for row in devices.values() if row.finding in ignore):
+        row.finding, row.sentence, row.sentence_is_title = (
+            None,
+            f"Explained by `{row.finding}`, which is ignored.",
+            False,
+        )
     for finding in findings:
-        finding.span = finding.span or _training_span(evidence, finding)
+        finding.span = finding.span or _training_span(run, finding)
     edges = timeline.bin_edges(job.seconds)
-    folded = [_typical_first(boards, devices) for boards in gpus.fold(evidence, devices)]
-    groups = [_group(evidence, boards, devices, everything, edges) for boards in folded]
-    lead = evidence.lead and evidence.samples[evidence.lead]
-    program, *arguments = (job.launchers or job.everyone)[0].process.command or [""]
+    folded = [_typical_first(gpus, devices) for gpus in gpu_rows.fold(run, devices)]
+    groups = [_group(run, gpus, devices, everything, edges) for gpus in folded]
+    lead = run.lead and run.samples[run.lead]
+    executable, *arguments = (job.launchers or job.all_processes)[0].info.command or [""]
     diagnosis = Diagnosis(
-        command=shlex.join([PurePath(program).name, *arguments]),
+        command=shlex.join([PurePath(executable).name, *arguments]),
         started=job.started,
         seconds=job.seconds,
         judged_from=job.since,
         outcome=job.outcome,
         exit_code=job.exit_code,
         virtual=job.virtual,
+        hung=bool(run.hang),
         headline="",
-        notes=circumstances.notes(evidence),
+        notes=run_info.notes(run),
         findings=findings,
         ignored=sorted({finding.id for finding in everything} & set(ignore)),
         devices=list(devices.values()),
         groups=groups,
-        crash=circumstances.crash(evidence),
-        unjudged=gaps(evidence),
-        steps=evidence.steps(evidence.lead) if evidence.lead else 0,
-        layers=_layers(evidence),
+        crash=run_info.crash(run),
+        unjudged=blind_spots(run, failed_rules),
+        steps=run.steps(run.lead) if run.lead else 0,
+        layers=_layers(run),
         pace=find_pace(lead, job.world) if lead else None,
-        host_time=flames.host_time(lead) if lead and not evidence.accounts else None,
-        ranks=circumstances.ranks(evidence),
-        module_map=module_map(
-            evidence, {g.title: b[0] for g, b in zip(groups, folded, strict=True) if not b[0].hidden}
-        ),
-        timeline=timeline.timeline(evidence, edges),
-        hosts=circumstances.hosts(job),
-        not_measured=circumstances.not_measured(evidence),
+        host_time=flame_graph.host_time(lead) if lead and not run.ledgers else None,
+        ranks=run_info.ranks(run),
+        module_map=module_map(run, {g.title: b[0] for g, b in zip(groups, folded, strict=True) if not b[0].hidden}),
+        timeline=timeline.timeline(run, edges),
+        hosts=run_info.hosts(job),
+        not_measured=run_info.not_measured(run),
     )
-    diagnosis.headline = headline(evidence, diagnosis, devices)
-    for board, gpu in devices.items():
-        if gpu.finding and gpu.sentence in diagnosis.headline:
-            gpu.sentence = gpus.what_it_did(evidence, board)
+    add_headline(run, diagnosis, devices)
+    for gpu, row in devices.items():
+        if (
+            diagnosis.headline_quotes == "finding"
+            and row.sentence_is_title
+            and gpu.id in findings[0].devices
+            and row.finding == findings[0].id
+        ):
+            row.sentence, row.sentence_is_title = gpu_rows.what_it_did(run, gpu), False
     return diagnosis
 
 
-def _layers(evidence: Evidence) -> list[tuple[str, int]]:
-    modules = evidence.lead.modules.values() if evidence.lead else ()
+def _layers(run: MeasuredRun) -> list[tuple[str, int]]:
+    modules = run.lead.modules.values() if run.lead else ()
     return [(module.kind, module.parameter_bytes) for module in modules if module.parameter_bytes]
 
 
-def _training_span(evidence: Evidence, finding: Finding) -> Span | None:
+def _training_span(run: MeasuredRun, finding: Finding) -> Span | None:
     """A fault of placement lasts as long as the loop."""
-    steady = evidence.samples[evidence.lead].phases.spans(Phase.STEADY) if evidence.lead else []
+    steady = run.samples[run.lead].phases.spans(Phase.STEADY) if run.lead else []
     return (steady[0][0], steady[-1][1]) if steady and finding.devices else None
 
 
-def _typical_first(boards: list[Board], devices: dict[Board, Gpu]) -> list[Board]:
-    typical = sorted(boards, key=lambda board: devices[board].busy_share or 0)[(len(boards) - 1) // 2]
-    return [typical, *(board for board in boards if board is not typical)]
+def _typical_first(gpus: list[Gpu], devices: dict[Gpu, GpuSummary]) -> list[Gpu]:
+    typical = sorted(gpus, key=lambda gpu: devices[gpu].busy_share or 0)[(len(gpus) - 1) // 2]
+    return [typical, *(gpu for gpu in gpus if gpu is not typical)]
 
 
 def _group(
-    evidence: Evidence, boards: list[Board], devices: dict[Board, Gpu], findings: list[Finding], edges: np.ndarray
+    run: MeasuredRun, gpus: list[Gpu], devices: dict[Gpu, GpuSummary], findings: list[Finding], edges: np.ndarray
 ) -> Group:
-    typical, account = boards[0], evidence.accounts.get(boards[0])
-    members = [*filter(set(boards).__contains__, devices)]
+    typical, ledger = gpus[0], run.ledgers.get(gpus[0])
+    members = [*filter(set(gpus).__contains__, devices)]
     group = Group(
-        title=gpus.group_title(members, devices), members=[board.id for board in members], typical=devices[typical]
+        title=gpu_rows.group_title(members, devices), members=[gpu.id for gpu in members], typical=devices[typical]
     )
-    group.outlier = len(devices) > 4 and len(boards) <= len(devices) / 4 and not typical.hidden
+    group.outlier = len(devices) > 4 and len(gpus) <= len(devices) / 4 and not typical.hidden
     idle: dict[str, np.ndarray] = {}
-    if account:
-        samples = account.samples
-        for cause in account.causes:
-            name = gpus.placement_cause(typical, findings) if cause == OTHER_GPU else cause
-            idle[name] = idle.get(name, 0) + account.seconds_in(cause) * samples.in_loop
-        group.idle_flame = flames.flame(samples, idle, f"{typical.title} idle")
-        group.idle_modules = flames.modules_during(samples, account.all_idle * samples.steady)
-    group.track = timeline.track(boards, account, idle, edges)
-    if evidence.job.since:
-        timeline.add_earlier(group.track, boards, edges, evidence.job.since)
+    if ledger:
+        samples = ledger.samples
+        idle = ledger.idle_in_loop(gpu_rows.placement_cause(typical, findings))
+        group.idle_flame = flame_graph.flame(samples, idle, f"{typical.title} idle")
+        group.idle_modules = flame_graph.modules_during(samples, ledger.all_idle * samples.steady)
+    group.track = timeline.track(gpus, ledger, idle, edges)
+    if run.job.since:
+        timeline.add_earlier(group.track, gpus, edges, run.earlier, run.job.since)
     return group

@@ -1,11 +1,9 @@
 """Numbers and lists as a sentence has them."""
 
-from __future__ import annotations
-
 import signal
 from collections.abc import Iterable, Sequence
 
-from gpuwatch.analysis.model import Crash, Location
+from gpuwatch.analysis.diagnosis import Crash, Location
 from gpuwatch.ranges import to_ranges
 
 NOT_MEASURED = "not measured"

@@ -9,10 +9,10 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuwatch.capture.child_signals import killed_children
-from gpuwatch.capture.process import describe_process, now
-from gpuwatch.capture.recorder import Recorder
-from gpuwatch.capture.stacks import Stacks
+from gpuwatch.capture.core.process_info import describe_process, now
+from gpuwatch.capture.core.recorder import Recorder
+from gpuwatch.capture.core.stack_table import StackTable
+from gpuwatch.capture.host.child_signals import killed_children
 from gpuwatch.imports import after_import
 from gpuwatch.masking.text import mask_text
 from gpuwatch.recording import sources
@@ -21,7 +21,7 @@ from gpuwatch.recording.writer import Row
 from gpuwatch.tracebacks import drop_own_frame
 
 if TYPE_CHECKING:
-    from gpuwatch.capture.probes import Probes
+    from gpuwatch.capture.install import Sources
 
 _KEPT_AT_START, _KEPT_AT_END = 1000, 3000
 
@@ -32,9 +32,9 @@ class Session:
     def __init__(self, run: Path, run_id: str, virtual_gpus: int = 0, models_may_exist: bool = True) -> None:
         global current
         self.recorder = Recorder(run, describe_process(run_id, "script", sys.orig_argv, virtual_gpus))
-        self.probes: Probes | None = None
+        self.sources: Sources | None = None
         self.joined = False  # by a watch() inside it
-        self._stacks = Stacks()
+        self._stacks = StackTable()
         self._ending: list[Fact] = []
         self._exit_code: int | None = None
         self.recorder.definitions = self._definitions
@@ -88,7 +88,7 @@ class Session:
             kind=type(error).__name__,
             message=_abridged(str(error)),
             stack=self._stacks.of_traceback(error.__traceback__) if error.__traceback__ else self._stacks.here(),
-            replica_stack=self.probes.replica_stack(str(error)) if self.probes else NONE,
+            replica_stack=self.sources.replica_stack(str(error)) if self.sources else NONE,
         )
         self._ending = [raised, *(Killed(time=now(), **each) for each in killed_children(error))]
 
@@ -101,9 +101,9 @@ class Session:
         return definitions
 
     def _attach(self, models_may_exist: bool) -> None:
-        from gpuwatch.capture.probes import Probes
+        from gpuwatch.capture.install import Sources
 
-        self.probes = Probes(self.recorder, self._stacks, models_may_exist)
+        self.sources = Sources(self.recorder, self._stacks, models_may_exist)
 
 
 def _abridged(message: str) -> str:

@@ -32,9 +32,9 @@ def demo(
         raise GpuwatchError(f"there is no demo {name!r}: choose {', '.join(DEMOS)} or all")
     names = [] if only_list else list(DEMOS) if name == "all" else [name or next(iter(DEMOS))]
     out = out and out.expanduser()
-    cards = _free_cards() if names else []
+    uuids = _free_gpus() if names else []
     for each in names:
-        run = _run_demo(each, fixed, cards, out / each if out and name == "all" else out)
+        run = _run_demo(each, fixed, uuids, out / each if out and name == "all" else out)
         if open_report:
             open_in_browser(run.report_path)
     if only_list or name is None:
@@ -45,15 +45,15 @@ def demo(
             print(f"  {each:21}{details.summary}")
 
 
-def _free_cards() -> list[str]:
-    from gpuwatch.analysis.machine import as_machine
+def _free_gpus() -> list[str]:
+    from gpuwatch.analysis.views.doctor import usable_gpus
 
     if not shutil.which("nvidia-smi"):  # saves importing torch just to hear that there is no driver
         return []
-    return [gpu.uuid for gpu in as_machine(examine_machine()).devices if gpu.uuid and gpu.status == "free"]
+    return [gpu.uuid for gpu in usable_gpus(examine_machine()) if gpu.uuid and not gpu.held_by_others]
 
 
-def _run_demo(name: str, fixed: bool, cards: list[str], out: Optional[Path]) -> Run:
+def _run_demo(name: str, fixed: bool, uuids: list[str], out: Optional[Path]) -> Run:
     from gpuwatch.analysis import words
 
     details = DEMOS[name]
@@ -61,10 +61,10 @@ def _run_demo(name: str, fixed: bool, cards: list[str], out: Optional[Path]) -> 
         raise GpuwatchError(f"{out} already holds a {details.script}: choose another output folder")
     path, run_id = open_folder(out, None, f"demo-{name}-fixed" if fixed else f"demo-{name}")
     (path / details.script).write_text(details.source(fixed), encoding="utf-8")
-    real = len(cards) >= details.gpus
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards[: details.gpus] if real else map(str, range(details.gpus)))
+    real = len(uuids) >= details.gpus
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(uuids[: details.gpus] if real else map(str, range(details.gpus)))
     script = f"the fixed {details.script}" if fixed else details.script
-    free = words.count(len(cards), "real one is", "real ones are") if cards else "no real one is"
+    free = words.count(len(uuids), "real one is", "real ones are") if uuids else "no real one is"
     kind = "real GPUs" if real else f"virtual GPUs, since {free} free"
     say(f"{details.summary} Training {script} on {details.gpus} {kind}.")
     outcome = launch([sys.executable, details.script], path, run_id, 0 if real else details.gpus, directory=path)

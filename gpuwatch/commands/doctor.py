@@ -14,9 +14,9 @@ from gpuwatch.result import Run
 from gpuwatch.verdict import progress
 
 if TYPE_CHECKING:
-    from gpuwatch.analysis.model import Diagnosis
+    from gpuwatch.analysis.diagnosis import Diagnosis, GpuSummary
 
-# Starts CUDA, to learn its order of the cards, and makes no context.
+# Starts CUDA, to learn its order of the GPUs, and makes no context.
 _ASK_TORCH = "import torch; torch.cuda.is_available() and torch.cuda.init()"
 
 
@@ -33,31 +33,30 @@ def doctor(
         bool, typer.Option("--test", help="Check gpuwatch's own measurements on a GPU. It takes under a minute.")
     ] = False,
 ) -> None:
-    """Explain this machine: the driver, the torch build, the mask, and which card each CUDA index is."""
-    from gpuwatch.analysis.machine import as_machine
+    """Explain this machine: the driver, the torch build, the mask, and which GPU each CUDA index is."""
+    from gpuwatch.analysis.views.doctor import as_machine, usable_gpus
     from gpuwatch.report.terminal import print_machine
 
-    machine = as_machine(examine_machine())
+    diagnosis = examine_machine()
     if test:
-        _test(machine)
+        _test(as_machine(diagnosis), usable_gpus(diagnosis))
     else:
-        print_machine(machine, sys.stdout)
+        print_machine(as_machine(diagnosis), sys.stdout)
 
 
-def _test(machine: "Diagnosis") -> None:
+def _test(machine: "Diagnosis", usable: "list[GpuSummary]") -> None:
     from gpuwatch.report.selftest import render_selftest
     from gpuwatch.selftest import Check
     from gpuwatch.selftest.runner import run_checks
 
-    usable = [gpu for gpu in machine.devices if gpu.status in ("free", "in use")]
     # The last free one, since a stray context would appear on the first.
-    gpu = max(reversed(usable), key=lambda each: each.status == "free", default=None)
+    gpu = max(reversed(usable), key=lambda each: not each.held_by_others, default=None)
     if gpu is None:
         why = " ".join([machine.headline, *(finding.title for finding in machine.findings)])
         checks = [Check("A usable GPU", False, why)]
     else:
         with progress(f"Testing on {gpu.title}"):
-            checks = run_checks(int(gpu.label.removeprefix("cuda:")))
+            checks = run_checks(gpu.cuda_index or 0)
     sys.stdout.write(render_selftest(machine, gpu, checks))
     if not all(check.passed for check in checks):
         raise typer.Exit(1)

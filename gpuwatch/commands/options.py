@@ -13,7 +13,7 @@ import typer
 from gpuwatch.errors import GpuwatchError, say
 
 if TYPE_CHECKING:
-    from gpuwatch.analysis.model import Diagnosis
+    from gpuwatch.analysis.diagnosis import Diagnosis
 
 BAD_INPUT, FOUND_FAULT = 2, 10
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}

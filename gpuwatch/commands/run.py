@@ -5,7 +5,6 @@ from typing import Annotated, Optional
 
 import typer
 
-from gpuwatch.analysis.catalog import known_ids
 from gpuwatch.commands.options import FailOn, Ignore, Open, fail_if_found, open_in_browser, seconds_in
 from gpuwatch.errors import say
 from gpuwatch.launch import settings
@@ -13,7 +12,7 @@ from gpuwatch.launch.child import exit_like
 from gpuwatch.launch.command import resolve, short_name
 from gpuwatch.launch.folders import open_folder
 from gpuwatch.launch.launcher import launch
-from gpuwatch.result import Run
+from gpuwatch.result import Run, known_ids
 from gpuwatch.verdict import conclude, shown
 
 _MOST_VIRTUAL_GPUS = 64
@@ -69,6 +68,6 @@ def run(
 
 def _has_hung(run: Path) -> bool:
     try:
-        return any(finding.id == "hang" for finding in Run(run, live=True, last=_RECENT_SECONDS).findings)
+        return Run(run, live=True, last=_RECENT_SECONDS).diagnosis.hung
     except Exception:  # the job then gets all of its time to save
         return False

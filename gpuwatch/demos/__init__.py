@@ -1,7 +1,5 @@
 """The five questions that gpuwatch began with, each a script with one fault, and the change that fixes it."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

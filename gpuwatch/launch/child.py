@@ -1,7 +1,5 @@
 """Runs the user's command so that signals, the terminal and the exit code work as they would without gpuwatch."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -1,7 +1,5 @@
 """Turns what follows `gpuwatch run` into a command, and refuses one that cannot start."""
 
-from __future__ import annotations
-
 import importlib.machinery
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Chooses a run's folder, so that all the ranks of a job choose the same without talking."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import os

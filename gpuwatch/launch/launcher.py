@@ -1,7 +1,5 @@
 """Runs a command under capture, and samples the cards from outside its processes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -33,10 +31,10 @@ def launch(
     # Imported only now, so that the script need not wait for it.
     import msgspec
 
-    from gpuwatch.capture.cards import CardSampler
-    from gpuwatch.capture.host_memory import watch_host_memory
-    from gpuwatch.capture.process import describe_process, now
-    from gpuwatch.capture.recorder import Recorder
+    from gpuwatch.capture.core.process_info import describe_process, now
+    from gpuwatch.capture.core.recorder import Recorder
+    from gpuwatch.capture.host.host_memory import watch_host_memory
+    from gpuwatch.capture.nvml.sampler import NvmlSampler
     from gpuwatch.masking.text import mask_text
     from gpuwatch.recording import summary  # noqa: F401 (the writer keeps a summary once this is imported)
     from gpuwatch.recording.facts import Ended, Killed, Missing
@@ -56,7 +54,7 @@ def launch(
         recorder.poll(sources.EXCEPTION, record_notes)
         watch_host_memory(recorder)
         recorder.start()
-        cards = None if virtual_gpus else CardSampler(recorder)
+        cards = None if virtual_gpus else NvmlSampler(recorder)
         is_recording = True
     except Exception as error:
         say(f"the cards are not recorded ({error}). The training is not affected.")

@@ -1,7 +1,5 @@
 """What a launcher, or a watch, tells the processes below it through their environment."""
 
-from __future__ import annotations
-
 import os
 
 from gpuwatch import virtual

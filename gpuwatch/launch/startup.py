@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from gpuwatch.capture import internals, script_at_launch
+from gpuwatch.capture.core import internals, script_at_launch
 from gpuwatch.imports import after_import
 from gpuwatch.launch import settings
 from gpuwatch.recording import sources
@@ -92,7 +92,7 @@ def _not_recorded(why: str) -> None:
 def _report_killed_children() -> None:
     """torchrun has no recording, and only it learns which signal ended a rank."""
     if error := getattr(sys, "last_value", None):
-        from gpuwatch.capture.child_signals import killed_children
+        from gpuwatch.capture.host.child_signals import killed_children
 
         for details in killed_children(error):
             _tell_launcher(type="Killed", time=time.time(), **details)
@@ -144,5 +144,5 @@ def _remove_triggers() -> None:
 
 def _context_made(index: int) -> None:
     capture: Any = sys.modules.get("gpuwatch.capture.session")
-    if capture and capture.current and capture.current.probes:
-        capture.current.probes.context_made(index)
+    if capture and capture.current and capture.current.sources:
+        capture.current.sources.context_made(index)

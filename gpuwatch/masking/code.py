@@ -1,7 +1,5 @@
 """Masks Python source. It changes only strings and comments, and every line keeps its number."""
 
-from __future__ import annotations
-
 import io
 import re
 import tokenize

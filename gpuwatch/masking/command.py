@@ -1,7 +1,5 @@
 """Masks a command line. Only what cannot be a secret stays: programs, scripts, the names of options, and numbers."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Sequence

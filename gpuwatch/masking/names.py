@@ -1,7 +1,5 @@
 """Says whether a name or a text mentions a secret."""
 
-from __future__ import annotations
-
 import functools
 import re
 

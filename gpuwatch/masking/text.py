@@ -1,7 +1,5 @@
 """Masks free text, such as an exception's message."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

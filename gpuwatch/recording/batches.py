@@ -1,7 +1,5 @@
 """Reads one file batch by batch. It skips what is damaged, and the kinds of fact and table that it does not know."""
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Iterator

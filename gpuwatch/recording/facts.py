@@ -1,18 +1,17 @@
-"""The facts that a process records. Class and field names are part of the format: add, but never rename.
+"""The facts that a process records. Their tags and their fields' names on disk are part of the format.
 
 Times are seconds since the epoch. `stack` is a row of the `nodes` table. NONE stands for no id.
 Where a fact has an `id`, a later one with the same id replaces it.
 """
 
-from __future__ import annotations
+from typing import Final, Literal
 
-from typing import Literal
-
-from msgspec import Struct
+from msgspec import Struct, field
 
 NONE = -1
 CPU = -1  # in place of a CUDA index
 OTHER_DEVICE = -2  # meta, MPS and the like, or a call with no tensor
+COLLECTIVE: Final = "meeting"  # a kind of Series, by its name on disk
 
 
 class Fact(Struct, tag=True, kw_only=True, omit_defaults=True, gc=False):
@@ -22,7 +21,7 @@ class Fact(Struct, tag=True, kw_only=True, omit_defaults=True, gc=False):
 # The process
 
 
-class Process(Fact):
+class ProcessInfo(Fact, tag="Process"):
     """Always the first fact of a file."""
 
     run_id: str
@@ -174,7 +173,7 @@ class Split(Fact):
     training: bool = True
 
 
-class Site(Fact):
+class CallSite(Fact, tag="Site"):
     """Where and how a module was called. The `calls` table counts how often."""
 
     id: int
@@ -192,12 +191,12 @@ class Site(Fact):
 class Handoff(Fact):
     """Work moved from one GPU to another, outside any wrapper."""
 
-    source: int  # a Site
+    source: int  # a CallSite
     target: int
     dependent: bool  # the target's input was computed, not fresh data
 
 
-class Stray(Fact):
+class UncopiedObject(Fact, tag="Stray"):
     """A tensor or layer that a replica met on another device than its own."""
 
     kind: Literal["tensor", "layer", "original"]
@@ -239,20 +238,20 @@ class LaunchBlocking(Fact):
     on: bool
 
 
-class Device(Fact):
+class CudaDevice(Fact, tag="Device"):
     id: int  # the CUDA index
     uuid: str
     name: str
     memory: int
 
 
-class Context(Fact):
+class CudaContext(Fact, tag="Context"):
     time: float
     device: int
     stack: int
 
 
-class Choice(Fact):
+class ExplicitDevice(Fact, tag="Choice"):
     """A line of the user's named a GPU by its index."""
 
     device: int
@@ -270,11 +269,11 @@ class Driver(Fact):
 class NoDriver(Fact):
     """NVML could not start."""
 
-    cards_on_bus: int = 0
+    gpus_on_bus: int = field(default=0, name="cards_on_bus")
     problem: Literal["missing", "mismatch", "other"] = "missing"
 
 
-class Card(Fact):
+class NvmlDevice(Fact, tag="Card"):
     id: int  # NVML's index
     uuid: str
     name: str
@@ -283,19 +282,19 @@ class Card(Fact):
     mig: bool = False
 
 
-class Tenant(Struct, gc=False):
+class GpuProcess(Struct, gc=False):
     pid: int
     memory: int | None = None
     ours: bool | None = None  # None where the PID is not one of this machine's, as in a container
     kind: Literal["compute", "desktop", "mps-server"] = "compute"
 
 
-class Tenants(Fact):
-    """The compute processes on a card, whenever they change."""
+class GpuProcessList(Fact, tag="Tenants"):
+    """The compute processes on a GPU, whenever they change."""
 
     time: float
-    card: int
-    tenants: list[Tenant]
+    nvml_index: int = field(name="card")
+    processes: list[GpuProcess] = field(name="tenants")
 
 
 # Progress
@@ -306,12 +305,17 @@ class Series(Fact):
 
     id: int
     kind: Literal["step", "marked", "forward", "no-grad", "batch", "epoch", "meeting", "replay"]
-    label: str  # the optimizer's or model's class, or the collective's name
+    label: str  # the optimizer's or model's class, or a collective's operation and its group's name
     stack: int = NONE
     owner: int = NONE  # a Module for forward and no-grad, a Loader for batch and epoch
     devices: list[int] = []  # of an optimizer's parameters
     parameter_bytes: int = 0
-    ranks: str = ""  # who meets: "0-3,8"
+    ranks: str = ""  # of a collective's group: "0-3,8"
+
+    @property
+    def operation(self) -> str:
+        """Of a collective: "allreduce", "barrier" and so on, or DDP's own "gradients" and "buffers"."""
+        return self.label.partition(" ")[0]
 
 
 class Loader(Fact):
@@ -338,7 +342,7 @@ class Compile(Fact):
     cuda_graph: bool = False  # Inductor recorded a CUDA graph, and compiled nothing
 
 
-class Observation(Fact):
+class HookCoverage(Fact, tag="Observation"):
     """How module calls were seen."""
 
     id: int = 0
@@ -357,7 +361,7 @@ class Rank(Fact):
     stack: int
 
 
-class Draw(Fact):
+class BatchChecksum(Fact, tag="Draw"):
     """Checksums of one of the first batches: of its sample indices, and of each tensor in it."""
 
     loader: int
@@ -375,7 +379,7 @@ class Reductions(Fact):
     outside_bytes: int = 0  # of trained parameters that no DDP holds, in a process that has one
 
 
-class Traffic(Fact):
+class AllReduceTiming(Fact, tag="Traffic"):
     """DDP's own timing of one backward pass."""
 
     time: float

@@ -1,7 +1,5 @@
 """A run's folder, and the marker files through which its processes agree without talking."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -7,23 +7,25 @@ from typing import TYPE_CHECKING, NamedTuple, Union
 
 from msgspec import Struct
 
-from gpuwatch.recording.facts import Fact, Tenants, Traffic
+from gpuwatch.recording.facts import AllReduceTiming, Fact, GpuProcessList
 
 VERSION = 2
 SIGNATURE = b"gpuwatch recording "
 FIRST_LINE = b"%s%d\n" % (SIGNATURE, VERSION)
 MAX_BATCH_BYTES = 64 << 20
 SUMMARY_SECONDS = 300
-TRANSIENT_FACTS = (Tenants, Traffic)  # a verdict does not depend on any one of these
+TRANSIENT_FACTS = (GpuProcessList, AllReduceTiming)  # a verdict does not depend on any one of these
 
 # Length of the batch, its CRC-32, and the CRC-32 of those two: a damaged length must not pass for a torn tail.
 FRAME = struct.Struct("<III")
+
+STACK_SAMPLES = "probes"  # the name that this table has on disk
 
 # Rows of fixed width, so that a day of them loads in one call. The codes mean the same to struct and to numpy.
 # `time` is stored relative to the batch's. NaN, or the highest value of an unsigned code, means not measured.
 TABLES: dict[str, dict[str, str]] = {
     "nodes": {"parent": "i", "frame": "i"},
-    "probes": {"time": "f", "late": "f", "stack": "i", "module": "i", "asked": "H", "empty": "H", "flags": "B"},
+    STACK_SAMPLES: {"time": "f", "late": "f", "stack": "i", "module": "i", "asked": "H", "empty": "H", "flags": "B"},
     "marks": {"time": "f", "series": "H", "count": "I"},
     "calls": {"time": "f", "site": "I", "count": "I", "work": "f"},
     "collections": {"time": "f", "seconds": "f"},
@@ -40,11 +42,11 @@ TABLES: dict[str, dict[str, str]] = {
     "resident": {"time": "f", "mib": "f"},
     "host_memory": {"time": "f", "used": "f", "limit": "f", "kills": "f"},
     "tensors": {"time": "f", "device": "B", "allocated": "f", "peak": "f"},
-    "utilization": {"time": "f", "card": "B", "percent": "B"},
-    "use_by_process": {"time": "f", "card": "B", "pid": "I", "percent": "B"},
+    "utilization": {"time": "f", "nvml_index": "B", "percent": "B"},
+    "use_by_process": {"time": "f", "nvml_index": "B", "pid": "I", "percent": "B"},
     "readings": {
         "time": "f",
-        "card": "B",
+        "nvml_index": "B",
         "percent": "e",
         "memory": "f",
         "power": "e",
@@ -53,14 +55,14 @@ TABLES: dict[str, dict[str, str]] = {
         "sm_activity": "e",
     },
     # Only a summary has these, with a row for each five minutes or for each stall.
-    "past_use": {"start": "d", "end": "d", "card": "B", "mean": "f", "lowest": "f", "memory": "f"},
+    "past_use": {"start": "d", "end": "d", "nvml_index": "B", "mean": "f", "lowest": "f", "memory": "f"},
     "past_idle": {"start": "d", "end": "d", "seconds": "f", "stack": "i"},
     "past_stalls": {"start": "d", "end": "d", "seconds": "f", "stack": "i"},
 }
-PROBED_DEVICES = 16  # the bits of `asked` and `empty`
+POLLED_DEVICES = 16  # the bits of `asked` and `empty`
 UNKNOWN_REASONS = 0xFFFF
 
-# The bits of a probe's `flags`.
+# The bits of a sample's `flags`.
 ANOMALY_DETECTION = 1
 ANOTHER_THREAD_SAVES = 2
 DRIVER_BLOCKS = 4  # a query of the queue had not returned, so the script was blocked inside the driver

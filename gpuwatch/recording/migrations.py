@@ -1,13 +1,11 @@
 """Brings the batches of older formats up to the current one."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from gpuwatch.masking.code import mask_code
 from gpuwatch.masking.command import mask_command
 from gpuwatch.masking.text import mask_text
-from gpuwatch.recording.facts import Fact, Frame, Missing, Process, Raised, Source
+from gpuwatch.recording.facts import Fact, Frame, Missing, ProcessInfo, Raised, Source
 from gpuwatch.recording.format import Batch
 
 
@@ -20,7 +18,7 @@ def _fact_from_format_1(fact: Fact) -> Fact:
     """It said only in words that a source had failed. It also masked less, which must not reach a report."""
     if isinstance(fact, Missing):
         return replace(fact, failed=fact.failed or fact.why.startswith("it failed "))
-    if isinstance(fact, Process):
+    if isinstance(fact, ProcessInfo):
         return replace(fact, command=mask_command(fact.command))
     if isinstance(fact, Raised):
         return replace(fact, message=mask_text(fact.message))

@@ -1,7 +1,5 @@
 """Lets a process that has no recording tell its launcher something. It needs only the standard library."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Lets the launchers or ranks of one job find their folder, and see who is last, through files alone."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -1,7 +1,5 @@
 """Reads a run's files: whole, torn or damaged. It runs nothing from them and opens no file that they name."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,17 +9,17 @@ from msgspec.structs import replace
 from gpuwatch.errors import GpuwatchError
 from gpuwatch.recording import sources
 from gpuwatch.recording.batches import DTYPES, BatchReader, version_of
-from gpuwatch.recording.facts import NONE, Fact, Frame, Missing, Module, Process, Site
+from gpuwatch.recording.contents import Recording, select
+from gpuwatch.recording.facts import NONE, CallSite, Fact, Frame, Missing, Module, ProcessInfo
 from gpuwatch.recording.folder import SUFFIX
-from gpuwatch.recording.format import TRANSIENT_FACTS, VERSION, Batch
-from gpuwatch.recording.log import Log, select
+from gpuwatch.recording.format import STACK_SAMPLES, TRANSIENT_FACTS, VERSION, Batch
 from gpuwatch.recording.summary import Summary, summarize
 
 #: The most that is read in full. Analysis takes about three times as much memory.
 DETAIL_BYTES = 512 << 20
 
 
-def read_run(run: Path, last: float | None = None) -> list[Log]:
+def read_run(run: Path, last: float | None = None) -> list[Recording]:
     """Every process under `run`, oldest first. Folders that were copied into it count too.
 
     With `last`, and in a run too large to hold, only that many seconds at the end are read in full.
@@ -30,19 +28,19 @@ def read_run(run: Path, last: float | None = None) -> list[Log]:
         files = _find_files(run)
         total = sum(path.stat().st_size for path in files)
         if last is None and total <= DETAIL_BYTES:
-            logs = {path: Log(BatchReader(path)) for path in files}
+            recordings = {path: Recording(BatchReader(path)) for path in files}
         else:
-            logs = _read_the_end({path: summarize(path) for path in files}, last, DETAIL_BYTES / total)
+            recordings = _read_the_end({path: summarize(path) for path in files}, last, DETAIL_BYTES / total)
     except OSError as error:
         raise GpuwatchError(f"cannot read {error.filename or run}: {error.strerror}") from None
-    usable = [log for log in logs.values() if log.all(Process)]
+    usable = [recording for recording in recordings.values() if recording.facts.all(ProcessInfo)]
     if not usable:
-        damaged = any(log.all(Missing) for log in logs.values())
+        damaged = any(recording.facts.all(Missing) for recording in recordings.values())
         raise GpuwatchError(f"{run} holds no recording" + " that can be read: its files are damaged" * damaged)
-    for path, log in logs.items():
-        if not log.all(Process):
-            _without_its_start(path, log, usable)
-    return sorted(map(_without_loose_ends, usable), key=lambda log: log.process.started)
+    for path, recording in recordings.items():
+        if not recording.facts.all(ProcessInfo):
+            _recover_process_info(path, recording, usable)
+    return sorted(map(_drop_broken_references, usable), key=lambda recording: recording.info.started)
 
 
 def _find_files(run: Path) -> list[Path]:
@@ -62,20 +60,22 @@ def _may_be_a_recording(path: Path) -> bool:
     return path.is_file() and not path.is_symlink() and not path.name.startswith("._")
 
 
-def _read_the_end(summaries: dict[Path, Summary], last: float | None, affordable_share: float) -> dict[Path, Log]:
-    starts = [fact.started for summary in summaries.values() for fact in summary.facts[:1] if isinstance(fact, Process)]
+def _read_the_end(summaries: dict[Path, Summary], last: float | None, affordable_share: float) -> dict[Path, Recording]:
+    starts = [
+        fact.started for summary in summaries.values() for fact in summary.facts[:1] if isinstance(fact, ProcessInfo)
+    ]
     end = max(summary.time for summary in summaries.values())
     whole = end - min(starts, default=end)
     seconds = min(last or whole, affordable_share * whole)
     if seconds >= whole:
-        return {path: Log(BatchReader(path)) for path in summaries}
-    logs = {path: _read_since(path, summary, end - seconds) for path, summary in summaries.items()}
-    for log in logs.values():
-        log.too_large = last is None or last > seconds
-    return logs
+        return {path: Recording(BatchReader(path)) for path in summaries}
+    recordings = {path: _read_since(path, summary, end - seconds) for path, summary in summaries.items()}
+    for recording in recordings.values():
+        recording.too_large = last is None or last > seconds
+    return recordings
 
 
-def _read_since(path: Path, summary: Summary, since: float) -> Log:
+def _read_since(path: Path, summary: Summary, since: float) -> Recording:
     def batches() -> Iterator[Batch]:
         yield Batch(summary.time, summary.facts, summary.tables)
         reader = BatchReader(path, summary.offset_before(since))
@@ -88,18 +88,20 @@ def _read_since(path: Path, summary: Summary, since: float) -> Log:
                     batch.time, facts, {n: rows for n, rows in batch.tables.items() if n not in ("nodes", "calls")}
                 )
 
-    log = Log(batches())
-    log.since = since
+    recording = Recording(batches())
+    recording.since = since
     # Where the modules ran is known of the whole run. A job that has hung has made no mark since.
-    log.tables["calls"] = _table("calls", [(log.last_written, site, *totals) for site, totals in summary.calls.items()])
-    marks = log.tables["marks"]
+    recording.tables["calls"] = _table(
+        "calls", [(recording.last_written, site, *totals) for site, totals in summary.calls.items()]
+    )
+    marks = recording.tables["marks"]
     earlier = [
         (time, series, count) for series, (time, count) in summary.last_marks.items() if series not in marks["series"]
     ]
-    log.tables["marks"] = {
+    recording.tables["marks"] = {
         name: np.concatenate([values, marks[name]]) for name, values in _table("marks", earlier).items()
     }
-    return log
+    return recording
 
 
 def _table(name: str, rows: Sequence[tuple[float, ...]]) -> dict[str, np.ndarray]:
@@ -108,35 +110,37 @@ def _table(name: str, rows: Sequence[tuple[float, ...]]) -> dict[str, np.ndarray
     return {column: np.array([row[n] for row in rows], types[column]) for n, column in enumerate(columns)}
 
 
-def _without_its_start(path: Path, log: Log, usable: list[Log]) -> None:
+def _recover_process_info(path: Path, recording: Recording, usable: list[Recording]) -> None:
     """Only the first batch says whose file it is. Its name says enough if the run had one host."""
     role, _, pid = path.name.partition("-")
-    times = [table["time"][0] for table in log.tables.values() if len(table.get("time", ()))]
-    model = usable[0].process
-    if times and role in ("script", "launcher") and len({each.process.host for each in usable}) == 1:
+    times = [table["time"][0] for table in recording.tables.values() if len(table.get("time", ()))]
+    sibling = usable[0].info
+    if times and role in ("script", "launcher") and len({each.info.host for each in usable}) == 1:
         pid = pid.partition("-")[0]
-        log.facts[Process] = [replace(model, role=role, pid=int(pid) if pid.isdigit() else 0, started=min(times))]
-        usable.append(log)
-    elif log.all(Missing):
+        recording.facts[ProcessInfo] = [
+            replace(sibling, role=role, pid=int(pid) if pid.isdigit() else 0, started=min(times))
+        ]
+        usable.append(recording)
+    elif recording.facts.all(Missing):
         why = f"{path.name} could not be read, and was skipped"
-        usable[0].facts[Missing].append(Missing(what=sources.DAMAGED, why=why, failed=role == "script"))
+        usable[0].facts.setdefault(Missing, []).append(Missing(what=sources.DAMAGED, why=why, failed=role == "script"))
 
 
-def _without_loose_ends(log: Log) -> Log:
+def _drop_broken_references(recording: Recording) -> Recording:
     """A row may refer to something that was lost with a damaged batch."""
-    nodes, probes, calls = (log.tables[name] for name in ("nodes", "probes", "calls"))
-    frames = log.all(Frame)
+    nodes, samples, calls = (recording.tables[name] for name in ("nodes", STACK_SAMPLES, "calls"))
+    frames = recording.facts.all(Frame)
     lost = (nodes["parent"] >= np.arange(len(nodes["parent"]))) | (nodes["parent"] < NONE)
     lost |= (nodes["frame"] >= len(frames)) | (nodes["frame"] < 0)
     lost |= np.isin(nodes["frame"], [number for number, frame in enumerate(frames) if not frame.line])
     if lost.any():
-        log.facts[Frame] = [*frames, Frame(file="(lost)", line=0, function="(lost)")]
+        recording.facts[Frame] = [*frames, Frame(file="(lost)", line=0, function="(lost)")]
         for node in range(int(lost.argmax()), len(lost)):  # a stack with a gap could blame the wrong line
             lost[node] = lost[node] or (nodes["parent"][node] != NONE and lost[nodes["parent"][node]])
         nodes["parent"][lost], nodes["frame"][lost] = NONE, len(frames)
     known = np.append(~lost, False)
-    stacks = np.where((probes["stack"] >= 0) & (probes["stack"] < len(lost)), probes["stack"], NONE)
-    probes["stack"] = np.where(known[stacks], stacks, NONE)
-    probes["module"][~np.isin(probes["module"], list(log.by_id(Module)))] = NONE
-    log.tables["calls"] = select(calls, np.isin(calls["site"], list(log.by_id(Site))))
-    return log
+    stacks = np.where((samples["stack"] >= 0) & (samples["stack"] < len(lost)), samples["stack"], NONE)
+    samples["stack"] = np.where(known[stacks], stacks, NONE)
+    samples["module"][~np.isin(samples["module"], list(recording.facts.by_id(Module)))] = NONE
+    recording.tables["calls"] = select(calls, np.isin(calls["site"], list(recording.facts.by_id(CallSite))))
+    return recording

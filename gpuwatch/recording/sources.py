@@ -24,3 +24,5 @@ GARBAGE_COLLECTIONS = "garbage collections"
 CPU_USE = "CPU use"
 HOST_MEMORY = "the host's memory"
 EXCEPTION = "the exception"
+
+WHERE_MODULES_RAN = (DAMAGED, MODULES, MODULE_COUNTS, WRAPPERS, DEVICES)

@@ -4,8 +4,6 @@ It holds the facts that later rows refer to, and for every five minutes: where t
 totals, and their longest stalls. It is only a cache. Whatever it lacks is worked out from the recording.
 """
 
-from __future__ import annotations
-
 import contextlib
 import zlib
 from collections.abc import Iterator
@@ -16,9 +14,9 @@ import numpy as np
 
 from gpuwatch.recording import folder
 from gpuwatch.recording.batches import DTYPES, BatchReader
-from gpuwatch.recording.facts import Compile, Fact, Tenants, Traffic
-from gpuwatch.recording.format import SUMMARY_SECONDS, AnyFact, Batch, Counts
-from gpuwatch.recording.log import Log, Table, select
+from gpuwatch.recording.contents import Recording, Table, select
+from gpuwatch.recording.facts import AllReduceTiming, Compile, Fact, GpuProcessList
+from gpuwatch.recording.format import STACK_SAMPLES, SUMMARY_SECONDS, AnyFact, Batch, Counts
 
 SHORTEST_STALL = 0.25
 _STALLS_PER_PERIOD, _MOST_COMPILES = 3, 200
@@ -59,7 +57,7 @@ def summarize(recording: Path) -> Summary:
 
     for first in batches:
         summary.period_starts += np.array([summary.time, summary.offset], float).tobytes()
-        _add(summary, Log(one_period(first)))
+        _add(summary, Recording(one_period(first)))
         summary.offset, summary.counts = reader.offset, reader.counts
     return summary
 
@@ -78,7 +76,7 @@ def _saved(recording: Path) -> Summary:
     return Summary()
 
 
-def _add(summary: Summary, period: Log) -> None:
+def _add(summary: Summary, period: Recording) -> None:
     tables, summary.time = period.tables, max(period.last_written, summary.time)
     summary.facts = _lasting([*summary.facts, *(fact for facts in period.facts.values() for fact in facts)])
     counts, works = (np.bincount(tables["calls"]["site"], tables["calls"][column]) for column in ("count", "work"))
@@ -92,7 +90,7 @@ def _add(summary: Summary, period: Log) -> None:
     rows = {
         "nodes": list(zip(*tables["nodes"].values(), strict=True)),
         "past_use": list(_use(tables["utilization"], tables["readings"])),
-        **_idle_time(tables["probes"]),
+        **_idle_time(tables[STACK_SAMPLES]),
     }
     for name, new in rows.items():
         summary.tables[name] = summary.tables.get(name, b"") + np.array(new, DTYPES[name]).tobytes()
@@ -103,25 +101,25 @@ def _lasting(facts: list[Fact]) -> list[Fact]:
     kept: dict[object, Fact] = {}
     compiles = [fact for fact in facts if isinstance(fact, Compile)]
     for position, fact in enumerate(facts):
-        if not isinstance(fact, (Traffic, Compile)):
-            key = fact.card if isinstance(fact, Tenants) else getattr(fact, "id", (position,))
+        if not isinstance(fact, (AllReduceTiming, Compile)):
+            key = fact.nvml_index if isinstance(fact, GpuProcessList) else getattr(fact, "id", (position,))
             kept[type(fact), key] = fact
     return [*kept.values(), *compiles[-_MOST_COMPILES:]]
 
 
 def _use(utilization: Table, readings: Table) -> Iterator[tuple[float, ...]]:
-    for card in set(readings["card"].tolist()):
-        polled = select(readings, readings["card"] == card)
-        own = select(utilization, utilization["card"] == card)
+    for nvml_index in set(readings["nvml_index"].tolist()):
+        polled = select(readings, readings["nvml_index"] == nvml_index)
+        own = select(utilization, utilization["nvml_index"] == nvml_index)
         percents = (own if len(own["time"]) else polled)["percent"].astype(float)
         memory = np.fmax.reduce(polled["memory"])
-        yield polled["time"][0], polled["time"][-1], card, percents.mean(), percents.min(), memory
+        yield polled["time"][0], polled["time"][-1], nvml_index, percents.mean(), percents.min(), memory
 
 
-def _idle_time(probes: Table) -> dict[str, list[tuple[float, ...]]]:
+def _idle_time(samples: Table) -> dict[str, list[tuple[float, ...]]]:
     """The time in which none of the process's GPUs had anything queued, and the stack that had most of it."""
-    times, stacks = probes["time"], probes["stack"][1:]
-    idle = ((probes["asked"] > 0) & (probes["asked"] == probes["empty"]))[1:]
+    times, stacks = samples["time"], samples["stack"][1:]
+    idle = ((samples["asked"] > 0) & (samples["asked"] == samples["empty"]))[1:]
     seconds = np.diff(times) * idle
     if not idle.any():
         return {}

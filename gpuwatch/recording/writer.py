@@ -1,7 +1,5 @@
 """Appends batches to one process's file. A disk that fills up for a while costs nothing, or only some samples."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import struct
@@ -13,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuwatch.recording.facts import Fact, Frame, Process
+from gpuwatch.recording.facts import Fact, Frame, ProcessInfo
 from gpuwatch.recording.folder import SUFFIX, make_recording_folder, open_private
 from gpuwatch.recording.format import FIRST_LINE, FRAME, SUMMARY_SECONDS, TABLES, TRANSIENT_FACTS, Batch, Counts
 
@@ -28,7 +26,7 @@ def frame(payload: bytes) -> bytes:
 
 
 class Writer:
-    def __init__(self, run: Path, process: Process) -> None:
+    def __init__(self, run: Path, process: ProcessInfo) -> None:
         self._run = run
         self.path = make_recording_folder(run) / f"{process.role}-{process.pid}-{os.urandom(4).hex()}{SUFFIX}"
         self._descriptor = -1

@@ -1,13 +1,12 @@
 """The data that the page's scripts draw: the timeline's lanes and the flame graphs."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuwatch.analysis.model import BUSY, Diagnosis, FlameNode, Group
+from gpuwatch.analysis.causes import BUSY
+from gpuwatch.analysis.diagnosis import Diagnosis, FlameNode, Group
 from gpuwatch.printable import one_line
 from gpuwatch.report import wording
 from gpuwatch.report.palette import HATCH_INK, look_of

@@ -1,7 +1,5 @@
 """Lays text out on a terminal or in a pipe. What to say is `terminal`'s job."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TextIO
 

@@ -1,7 +1,5 @@
 """The HTML report, the HTML comparison and the fragment for notebooks."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import gzip
@@ -16,7 +14,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from gpuwatch.analysis.model import Comparison, Diagnosis, Finding, Gpu, Host, Location
+from gpuwatch.analysis.diagnosis import Comparison, Diagnosis, Finding, GpuSummary, Host, Location
 from gpuwatch.printable import printable
 from gpuwatch.report import charts, module_tree, palette, wording
 from gpuwatch.report.text import code_spans, diff_lines
@@ -118,7 +116,7 @@ def _anchors(findings: list[Finding]) -> list[str]:
     return anchors
 
 
-def _anchor_for(gpu: Gpu, findings: list[Finding]) -> str | None:
+def _anchor_for(gpu: GpuSummary, findings: list[Finding]) -> str | None:
     """Of the finding behind the GPU's sentence. Several can share its id; one that names this GPU comes first."""
     candidates = [pair for pair in zip(_anchors(findings), findings, strict=True) if pair[1].id == gpu.finding]
     candidates.sort(key=lambda pair: gpu.id not in pair[1].devices)

@@ -1,10 +1,8 @@
 """The parts of the module map's table that a template would render slowly or obscurely."""
 
-from __future__ import annotations
-
 from markupsafe import Markup
 
-from gpuwatch.analysis.model import Cell, ModuleMap, ModuleRow
+from gpuwatch.analysis.diagnosis import Cell, ModuleMap, ModuleRow
 
 _ROWS_OPEN_AT_FIRST = 30
 

@@ -1,18 +1,19 @@
 """One look for each cause, in bars, charts and flame graphs alike.
 
-There are more causes than colours that everyone can tell apart, so kindred causes share a hue and differ in hatching,
+There are more causes than colours that everyone can tell apart, so related causes share a hue and differ in hatching,
 and a name always stands beside the colour. The hues come from Okabe and Ito's and Paul Tol's palettes.
 """
 
-from __future__ import annotations
-
+import functools
+import itertools
 from typing import NamedTuple
 
-from gpuwatch.analysis.model import BUSY, EARLIER, EVALUATION, START_UP, UNEXPLAINED, WAITING_ON_PEERS, WIND_DOWN
+from gpuwatch.analysis.causes import BUSY, EARLIER, EVALUATION, IDLE_CAUSES, START_UP, UNEXPLAINED, WIND_DOWN
+from gpuwatch.analysis.rules.registry import all_rules
 
-BLUE, SKY, TEAL, OLIVE = "#3585c5", "#88ccee", "#44aa99", "#999933"
-YELLOW, ORANGE, VERMILION, ROSE = "#eedd55", "#e69f00", "#d55e00", "#e39bc2"
-WINE, VIOLET, GREY = "#aa3377", "#b3a2ea", "#a3abb5"
+GREY = "#a3abb5"
+_HUES = {"blue": "#3585c5", "sky": "#88ccee", "teal": "#44aa99", "olive": "#999933", "yellow": "#eedd55", "grey": GREY}
+_HUES |= {"orange": "#e69f00", "vermilion": "#d55e00", "rose": "#e39bc2", "wine": "#aa3377", "violet": "#b3a2ea"}
 HATCH_INK = "rgba(255,255,255,.55)"
 
 _HATCH_ANGLES = {"": [], "/": [135], "\\": [45], "x": [45, 135], "-": [0], "|": [90], "+": [0, 90]}
@@ -32,44 +33,23 @@ class Look(NamedTuple):
         return ",".join([*stripes, self.colour])
 
 
-# A host activity looks like the finding that it would cause.
-_CAUSES = {
-    Look(BLUE): [BUSY],
-    Look(BLUE, "x"): ["underfilled"],
-    Look(GREY): [START_UP],
-    Look(GREY, "\\"): [WIND_DOWN],
-    Look(GREY, "-"): [EARLIER],
-    Look(GREY, "x"): [UNEXPLAINED],
-    Look(SKY, "|"): [EVALUATION],
-    Look(SKY): ["backward"],
-    Look(TEAL): ["launch-bound", "forward"],
-    Look(TEAL, "/"): ["debug-mode"],
-    Look(BLUE, "/"): ["optimizer"],
-    Look(ORANGE): ["input-starved", "data loading"],
-    Look(ORANGE, "/"): ["worker-respawn"],
-    Look(ORANGE, "x"): ["cpu-limited"],
-    Look(ROSE): ["host-work", "other Python"],
-    Look(YELLOW): ["host-sync", "reading values"],
-    Look(OLIVE, "-"): ["slow-copy", "copying"],
-    Look(OLIVE, "\\"): ["recompiling", "compiling"],
-    Look(OLIVE, "+"): ["gc-pause", "garbage collection"],
-    Look(WINE): ["checkpoint-stall", "saving"],
-    Look(WINE, "/"): ["throttled"],
-    Look(WINE, "x"): ["other-process"],
-    Look(WINE, "|"): ["hang", "killed"],
-    Look(VIOLET, "\\"): [WAITING_ON_PEERS],
-    Look(VIOLET, "x"): ["straggler"],
-    Look(VIOLET, "-"): ["communication-bound", "communication"],
-    Look(VERMILION, "/"): ["batch-too-small", "split-mismatch", "devices-take-turns"],
-    Look(VERMILION, "\\"): ["not-parallelized", "device-excluded", "single-rank"],
-    Look(VERMILION, "x"): ["ranks-share-gpu", "stray-context", "gather-imbalance"],
-}
-_LOOKS = {cause: look for look, causes in _CAUSES.items() for cause in causes}
-_MISPLACED_WORK = Look(VERMILION)
+@functools.cache
+def _looks() -> dict[str, Look]:
+    """Those that share a hue take the hatchings in turn."""
+    hues = {BUSY: "blue", EVALUATION: "sky"} | dict.fromkeys((START_UP, WIND_DOWN, EARLIER), "grey")
+    hues |= {id: cause.colour for id, cause in IDLE_CAUSES.items()}
+    hues |= {id: rule.family.colour for id, rule in all_rules().items() if id not in hues}
+    hatches = {hue: itertools.cycle(_HATCH_ANGLES) for hue in _HUES}
+    looks = {name: Look(_HUES[hue], next(hatches[hue])) for name, hue in hues.items()}
+    # An activity of the host looks like the finding that it would cause. Where several share one, they differ.
+    for id, cause in IDLE_CAUSES.items():
+        for number, activity in enumerate(cause.activities):
+            looks[activity.label] = Look(_HUES["blue"], next(hatches["blue"])) if number else looks[id]
+    return looks
 
 
 def look_of(cause: str) -> Look:
-    return _LOOKS.get(cause, _MISPLACED_WORK)
+    return _looks().get(cause, Look(GREY))
 
 
 def in_bar_order(shares: dict[str, float]) -> list[tuple[str, float]]:

@@ -1,19 +1,17 @@
 """The result of `gpuwatch doctor --test`, as plain text for a bug report. It names no host, user or UUID."""
 
-from __future__ import annotations
-
 from collections import Counter
 
-from gpuwatch.analysis.model import Diagnosis, Gpu
+from gpuwatch.analysis.diagnosis import Diagnosis, GpuSummary
 from gpuwatch.printable import one_line
 from gpuwatch.selftest import Check
 
 
-def render_selftest(machine: Diagnosis, gpu: Gpu | None, checks: list[Check]) -> str:
+def render_selftest(machine: Diagnosis, gpu: GpuSummary | None, checks: list[Check]) -> str:
     failed = sum(not check.passed for check in checks)
     names = Counter(each.name for each in machine.devices)
     facts = {"GPUs": ", ".join(f"{count} x {name}" for name, count in names.items()) or "none"}
-    facts |= {"Tested on": f"{gpu.label} ({gpu.status})"} if gpu else {}
+    facts |= {"Tested on": f"{gpu.label} ({'in use' if gpu.held_by_others else 'free'})"} if gpu else {}
     facts |= {name: value for host in machine.hosts for name, value in host.facts.items()}
     width = max(len(name) for name in (*facts, *(check.name for check in checks)))
     lines = [

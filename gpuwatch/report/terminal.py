@@ -1,12 +1,10 @@
 """The verdict, the comparison and the machine, short enough for the end of a training log."""
 
-from __future__ import annotations
-
 from typing import TextIO
 
 from rich.text import Text
 
-from gpuwatch.analysis.model import Comparison, Crash, Diagnosis, Finding, Gpu, HostTime, Location, RankRow
+from gpuwatch.analysis.diagnosis import Comparison, Crash, Diagnosis, Finding, HostTime, Location, RankRow
 from gpuwatch.report import wording
 from gpuwatch.report.console import Printer
 from gpuwatch.report.text import diff_lines, split_lines
@@ -67,7 +65,7 @@ def print_machine(diagnosis: Diagnosis, file: TextIO) -> None:
     for host in diagnosis.hosts:
         facts = [("Host", host.name), *host.facts.items()]
         _block(out, [[out.plain(name, "dim"), out.plain(value)] for name, value in facts])
-        cards = [
+        rows = [
             [
                 wording.cuda_index(gpu),
                 wording.card_index(gpu),
@@ -78,7 +76,7 @@ def print_machine(diagnosis: Diagnosis, file: TextIO) -> None:
             for gpu in diagnosis.devices
             if gpu.host == host.name
         ]
-        _table(out, ["CUDA index", "nvidia-smi", "Card", "Memory", "Status"], cards)
+        _table(out, ["CUDA index", "nvidia-smi", "Name", "Memory", "Status"], rows)
     _findings(out, diagnosis, brief_info=False)
     _block(out, [[out.plain("Not measured:", "dim"), out.prose(reason)] for reason in diagnosis.not_measured])
     _notes(out, wording.notes(diagnosis))
@@ -109,19 +107,13 @@ def _groups(out: Printer, diagnosis: Diagnosis) -> None:
         [
             out.plain(group.title, "bold") + out.plain(" (outlier)" if group.outlier else "", "yellow"),
             out.plain(group.typical.status, _STATE_STYLES[group.typical.state]),
-            out.prose(_reason(group.typical, diagnosis)),
+            out.prose(
+                f"see {group.typical.finding} below" if group.typical.sentence_is_title else group.typical.sentence
+            ),
         ]
         for group in diagnosis.groups
     ]
     _block(out, rows)
-
-
-def _reason(gpu: Gpu, diagnosis: Diagnosis) -> str:
-    """The GPU's sentence, or a pointer where a finding below says the same."""
-    for finding in diagnosis.findings:
-        if gpu.sentence.rstrip(".") == finding.title.rstrip("."):
-            return f"see {finding.id} below"
-    return gpu.sentence
 
 
 def _crash(out: Printer, crash: Crash) -> None:
@@ -137,11 +129,12 @@ def _crash(out: Printer, crash: Crash) -> None:
 def _findings(out: Printer, diagnosis: Diagnosis, brief_info: bool = True) -> None:
     briefs = []
     for finding in diagnosis.findings:
+        in_headline = diagnosis.headline_quotes == "finding" and finding is diagnosis.findings[0]
         if brief_info and finding.severity == "info":
-            gist = finding.fix if finding.title in diagnosis.headline else finding.title
+            gist = finding.fix if in_headline else finding.title
             briefs.append([out.plain("info", "dim"), _brief(out, gist, finding)])
         else:
-            _finding(out, finding, diagnosis)
+            _finding(out, finding, diagnosis, in_headline)
     _block(out, briefs)
 
 
@@ -150,11 +143,11 @@ def _brief(out: Printer, gist: str, finding: Finding) -> Text:
     return out.prose(gist) + out.plain(f" ({finding.id}{place})", "dim")
 
 
-def _finding(out: Printer, finding: Finding, diagnosis: Diagnosis) -> None:
+def _finding(out: Printer, finding: Finding, diagnosis: Diagnosis, in_headline: bool) -> None:
     out.gap()
     tags = ", ".join([finding.id, *wording.consequences(finding)])
     out.line(out.plain(finding.severity.upper(), _SEVERITY_STYLES[finding.severity]) + out.plain(f"  {tags}", "dim"))
-    if finding.title not in diagnosis.headline:
+    if not in_headline:
         out.line(out.prose(finding.title, "bold"), indent=2)
     if finding.location:
         out.verbatim(_source_line(out, finding.location), indent=2)

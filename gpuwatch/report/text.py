@@ -1,7 +1,5 @@
 """Splits a finding's texts into the parts that the formats set differently."""
 
-from __future__ import annotations
-
 import re
 
 from gpuwatch.printable import printable

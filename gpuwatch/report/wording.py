@@ -1,15 +1,13 @@
 """Phrases that read the same in every format."""
 
-from __future__ import annotations
-
-from gpuwatch.analysis.model import Comparison, Crash, Diagnosis, Finding, Gpu, Pace, RankRow
+from gpuwatch.analysis.diagnosis import Comparison, Crash, Diagnosis, Finding, GpuSummary, Pace, RankRow
 from gpuwatch.analysis.words import NOT_MEASURED, count, duration, how_it_ended, percent, size
 
 DRY_RUN = "Dry run: the GPUs were virtual."
 HOST_TIME_CAVEAT = "This is the training thread's time. It says nothing about a GPU."
 
 
-def memory_use(gpu: Gpu, virtual: bool) -> str:
+def memory_use(gpu: GpuSummary, virtual: bool) -> str:
     """The peak and the capacity, as far as they are known."""
     if gpu.memory_peak is None:
         return NOT_MEASURED if gpu.memory_total is None else f"{size(gpu.memory_total)} in all"
@@ -17,11 +15,11 @@ def memory_use(gpu: Gpu, virtual: bool) -> str:
     return peak if gpu.memory_total is None else f"{peak} of {size(gpu.memory_total)}"
 
 
-def cuda_index(gpu: Gpu) -> str:
-    return "none" if gpu.label.startswith("card:") else gpu.label
+def cuda_index(gpu: GpuSummary) -> str:
+    return "none" if gpu.cuda_index is None else gpu.label
 
 
-def card_index(gpu: Gpu) -> str:
+def card_index(gpu: GpuSummary) -> str:
     return "unknown" if gpu.card_index is None else str(gpu.card_index)
 
 
@@ -45,12 +43,10 @@ def throughput(pace: Pace) -> str:
 
 
 def notes(diagnosis: Diagnosis) -> list[str]:
-    """What qualifies the answer. A dry run always says so, and only once."""
-    said = any("virtual" in text.lower() for text in (diagnosis.headline, *diagnosis.notes))
-    dry_run = [DRY_RUN] if diagnosis.virtual and not said else []
+    """What qualifies the answer."""
     ignored = [f"Ignored: {', '.join(f'`{name}`' for name in diagnosis.ignored)}."] if diagnosis.ignored else []
-    unjudged = [reason for reason in diagnosis.unjudged if reason not in diagnosis.headline]
-    return unjudged + dry_run + diagnosis.notes + ignored
+    unjudged = diagnosis.unjudged[diagnosis.headline_quotes == "unjudged" :]
+    return unjudged + diagnosis.notes + ignored
 
 
 def crash_title(crash: Crash) -> str:

@@ -1,7 +1,5 @@
 """`gpuwatch doctor --test`: checks gpuwatch against this machine's real GPU, where the truth is known."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 

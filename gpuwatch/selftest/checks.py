@@ -1,7 +1,5 @@
 """The checks themselves. Usage: python -m gpuwatch.selftest.checks DEVICE RESULTS_FILE"""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math
@@ -16,8 +14,8 @@ import torch
 from torch import nn
 
 import gpuwatch
-from gpuwatch.capture import internals
-from gpuwatch.capture.cards import CardSampler
+from gpuwatch.capture.core import internals
+from gpuwatch.capture.nvml.sampler import NvmlSampler
 from gpuwatch.capture.session import Session
 from gpuwatch.selftest import Check
 
@@ -33,7 +31,7 @@ def _watched() -> Iterator[Path]:
     """As watch() does, without the report."""
     run = next(_folders)
     session = Session(run, run.name, models_may_exist=False)
-    CardSampler(session.recorder)
+    NvmlSampler(session.recorder)
     try:
         yield run
     finally:

@@ -1,7 +1,5 @@
 """Runs the checks in a process of their own, so that a crash or a hang there is a result too."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

@@ -5,8 +5,6 @@ TorchFunctionMode answers `.device`, checks that operands agree and tags results
 and DDP run as they are, on stand-ins for the C++ entry points under them. PyTorch's C++ never hears the word "cuda".
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 __all__ = ["ENVIRONMENT", "OLDEST_TORCH", "install", "on_context_created"]

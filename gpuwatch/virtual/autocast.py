@@ -1,7 +1,5 @@
 """Translates CUDA autocast into CPU autocast, one operation at a time, so that CPU tensors stay unaffected."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

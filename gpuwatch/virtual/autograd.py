@@ -1,7 +1,5 @@
 """Autograd's C++ makes gradients without a tag. Each gets one where it surfaces in Python."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """The five steps of SyncBatchNorm, for which torch has only CUDA kernels."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Compiled code does not pass through the mode, so torch.compile and TorchScript run eagerly."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any

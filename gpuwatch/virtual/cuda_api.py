@@ -1,7 +1,5 @@
 """Stand-ins for the C++ entry points under torch.cuda and torch.accelerator, whose Python code runs unchanged."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

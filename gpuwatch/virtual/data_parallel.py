@@ -1,7 +1,5 @@
 """The C++ primitives that look at real devices: those under DataParallel, and the optimizers' grouping."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Process groups run on gloo, while they look like, and are as strict as, the backend that the script asked for."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import sys

@@ -1,7 +1,5 @@
 """What the CUDA driver knows: the visible cards, their contexts, and each thread's current device."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable
@@ -9,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpuwatch.device_mask import MASK_VARIABLE, virtual_uuid, visible_cards
+from gpuwatch.device_mask import MASK_VARIABLE, virtual_uuid, visible_gpus
 
 #: Stands for the index of whatever is on no virtual GPU: the CPU, but also the meta device.
 HOST = -1
@@ -47,7 +45,7 @@ def in_bad_fork() -> bool:
 
 def cards_in_mask() -> list[int]:
     """What NVML-based queries see: the mask as it is now."""
-    return visible_cards(os.environ.get(MASK_VARIABLE), [virtual_uuid(card) for card in range(_card_count)])
+    return visible_gpus(os.environ.get(MASK_VARIABLE), [virtual_uuid(card) for card in range(_card_count)])
 
 
 def cards() -> list[int]:

@@ -1,7 +1,5 @@
 """The errors that CUDA would raise, and the one that only a dry run raises."""
 
-from __future__ import annotations
-
 import re
 
 from .driver import label

@@ -1,7 +1,5 @@
 """Keeps this package's frames out of the script's tracebacks and warnings."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

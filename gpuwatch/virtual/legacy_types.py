@@ -1,7 +1,5 @@
 """torch.cuda.FloatTensor and its kin."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Counts the bytes that tagged storages hold on each device."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The TorchFunctionMode that sends each torch call to its rule, on every thread."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

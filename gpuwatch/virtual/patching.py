@@ -1,7 +1,5 @@
 """Puts stand-ins in the place of torch's functions."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """A random generator for each device, as on CUDA. Replicas draw from their own, so their dropout repeats."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Iterator

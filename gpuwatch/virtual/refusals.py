@@ -1,7 +1,5 @@
 """Closes every way to a real GPU, with an error that names the dry run."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Rules for the operations whose operands or results need not share a device."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

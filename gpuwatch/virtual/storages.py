@@ -1,7 +1,5 @@
 """Keeps a storage's device when it is saved, loaded, resized or sent to another process."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any

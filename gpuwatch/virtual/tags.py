@@ -3,8 +3,6 @@
 These functions work on the real CPU tensors: call them from a rule, where the mode is off, or under `real_tensors`.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Rules for asking where a tensor is, and for moving it."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

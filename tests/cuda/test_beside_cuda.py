@@ -5,7 +5,7 @@ import pytest
 import gpuwatch
 import twin_gpu
 from support.cases import CASES, mistake
-from support.machine import Card, Machine
+from support.machine import Machine, NvmlDevice
 
 TRAIN = """
 from support.kernels import kernel
@@ -131,7 +131,7 @@ dist.destroy_process_group()
 
 
 def test_an_error_in_the_queue_costs_one_warning_and_the_claim_of_health(lab):
-    sabotage = "train(5)\nsys.modules['gpuwatch.capture.cuda_driver'].CudaDriver.is_empty = None\ntrain()"
+    sabotage = "train(5)\nsys.modules['gpuwatch.capture.cuda.driver'].CudaDriver.is_empty = None\ntrain()"
     run = lab.run(TRAIN + sabotage, gpus=1)
     assert (run.codes, run.stderr.count("\n"), run.faults) == ([0], 1, [])
     assert "cannot say if this run is healthy. The recording lacks the GPU queue" in run.diagnosis.headline
@@ -141,7 +141,7 @@ def test_an_error_in_the_queue_costs_one_warning_and_the_claim_of_health(lab):
 @pytest.mark.parametrize("error", [15, "hang"], ids=["lost", "hang"])
 def test_an_nvml_call_that_fails_or_hangs(lab, error):
     errors = dict.fromkeys(["nvmlDeviceGetPowerUsage", "nvmlDeviceGetClockInfo"], error)
-    run = lab.run(TRAIN + "train()", gpus=1, machine=Machine([Card(0, percent=100, errors=errors)]))
+    run = lab.run(TRAIN + "train()", gpus=1, machine=Machine([NvmlDevice(0, percent=100, errors=errors)]))
     assert (run.codes, run.stderr.count("\n")) == ([0], 1)
     assert any("NVML" in line for line in run.diagnosis.not_measured)
     assert (run.diagnosis.devices[0].power_mean, run.diagnosis.pace.steps > 20) == (None, True)
@@ -158,8 +158,9 @@ BREAKS_GPUWATCH = """
 import sys
 if "gpuwatch.selftest.checks" in sys.orig_argv:
     import torch
-    from gpuwatch.capture import cuda_driver, queues
-    from gpuwatch.analysis import ledger
+    from gpuwatch.capture.cuda import driver as cuda_driver
+    from gpuwatch.capture.cuda import stream_poller as queues
+    from gpuwatch.analysis.timing import ledger
     ledger.Account.shares = {"busy": 0.5}
     queues.Queues._is_capturing = lambda self: False
     cuda_driver.CudaDriver.is_capturing = lambda self, stream: False

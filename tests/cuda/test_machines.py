@@ -8,7 +8,7 @@ import pytest
 
 import gpuwatch
 from support.lab import GPUWATCH, free_port
-from support.machine import Card, Machine
+from support.machine import Machine, NvmlDevice
 
 TESTS = Path(__file__).parents[1]
 TRAIN = """
@@ -34,7 +34,13 @@ def test_hidden_cards_are_shown_and_never_blamed(lab):
 
 
 def test_readings_follow_the_uuid_under_any_order(lab):
-    machine = Machine([Card(0, memory=100, percent=0), Card(1, memory=200, percent=0), Card(2, memory=300, percent=0)])
+    machine = Machine(
+        [
+            NvmlDevice(0, memory=100, percent=0),
+            NvmlDevice(1, memory=200, percent=0),
+            NvmlDevice(2, memory=300, percent=0),
+        ]
+    )
     run = lab.run(
         TRAIN.format("time.sleep(0.5)", "'cuda'"), gpus=3, env={"CUDA_VISIBLE_DEVICES": "2,0"}, machine=machine
     )
@@ -50,13 +56,13 @@ def test_readings_follow_the_uuid_under_any_order(lab):
 
 
 def test_cuda_and_nvidia_smi_disagree(lab):
-    machine = Machine([Card(1, "Slow card"), Card(0, "Fast card")])
+    machine = Machine([NvmlDevice(1, "Slow card"), NvmlDevice(0, "Fast card")])
     run = lab.run(TRAIN.format("", "'cuda:0'"), machine=machine)
     run.only("device-order", says=["`cuda:0` is nvidia-smi's GPU 1", "Fast card", "PCI_BUS_ID"])
 
 
 def test_gpus_that_others_hold_are_not_free(lab):
-    machine = Machine([Card(0), Card(1, percent=97, tenants=[(4_000_000, 30_000)])])
+    machine = Machine([NvmlDevice(0), NvmlDevice(1, percent=97, tenants=[(4_000_000, 30_000)])])
     run = lab.run(TRAIN.format("time.sleep(0.5)", "'cuda'"), machine=machine)
     assert run.is_healthy()
     assert sorted(infos(run)) == ["not-parallelized", "other-process"]
@@ -64,7 +70,7 @@ def test_gpus_that_others_hold_are_not_free(lab):
 
 
 def test_our_own_context_under_a_hosts_pid_is_no_stranger(lab):
-    run = lab.run(TRAIN.format("", "'cuda'"), gpus=1, machine=Machine([Card(0, tenants=[(4_000_000, 530)])]))
+    run = lab.run(TRAIN.format("", "'cuda'"), gpus=1, machine=Machine([NvmlDevice(0, tenants=[(4_000_000, 530)])]))
     assert run.diagnosis.findings == []
 
 
@@ -82,7 +88,7 @@ def test_a_model_that_needs_several_cards_is_not_told_to_use_ddp(lab):
 
 
 def test_a_driver_that_is_too_old(lab):
-    too_old = Machine([Card(0)], driver_cuda=12040)
+    too_old = Machine([NvmlDevice(0)], driver_cuda=12040)
     run = lab.run(TRAIN.format("time.sleep(0.2)", "'cpu'"), gpus=1, machine=too_old)
     assert run.only("cuda-unavailable", says=["driver is too old"]).severity == "critical"
 
@@ -140,7 +146,7 @@ def test_a_neighbour_is_blamed_only_if_it_works(lab, neighbour, by_process):
 )
 def test_the_mps_server_and_desktop_programs_are_no_neighbours(lab, listed):
     tenants = [(4_000_000, 530), (4_000_001, 30)]
-    cards = [Card(0, percent=100, tenants=tenants, **listed), Card(1, tenants=tenants[1:], **listed)]
+    cards = [NvmlDevice(0, percent=100, tenants=tenants, **listed), NvmlDevice(1, tenants=tenants[1:], **listed)]
     run = lab.run(STEPS, machine=Machine(cards))
     assert [(finding.id, finding.severity) for finding in run.diagnosis.findings] == [("not-parallelized", "warning")]
 

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import torch.distributed as dist
 
-from gpuwatch.capture import internals
+from gpuwatch.capture.core import internals
 from gpuwatch.recording.reader import read_run
 
 JOIN = """
@@ -108,7 +108,7 @@ def test_each_gpu_is_read_by_one_rank(lab):
     run = lab.run(script("for _ in range(20):\n    step(0.05)"), ranks=2)
     readings = [log.tables["readings"] for log in read_run(run.path)]
     for card in range(2):
-        first, second = sorted((table["time"][table["card"] == card] for table in readings), key=len)
+        first, second = sorted((table["time"][table["nvml_index"] == card] for table in readings), key=len)
         assert len(second) > 2
         assert not len(first) or first.min() > second.max()  # it may take over once the other has ended
 

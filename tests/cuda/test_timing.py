@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from gpuwatch.analysis.compare import compare
-from support.machine import Card, Machine
+from support.machine import Machine, NvmlDevice
 
 START = """
 import functools
@@ -496,10 +496,10 @@ def test_the_copies_for_a_save_are_part_of_it(timed):
 @pytest.mark.parametrize(
     ("card", "found"),
     [
-        (Card(0, percent=100, clock=1500, reasons=0x4), []),
-        (Card(0, "GeForce", percent=100, clock=1700, top_clock=2100, reasons=0x20), []),
-        (Card(0, percent=100, sm_activity=10), ["underfilled"]),
-        (Card(0, percent=100, sm_activity=77), []),
+        (NvmlDevice(0, percent=100, clock=1500, reasons=0x4), []),
+        (NvmlDevice(0, "GeForce", percent=100, clock=1700, top_clock=2100, reasons=0x20), []),
+        (NvmlDevice(0, percent=100, sm_activity=10), ["underfilled"]),
+        (NvmlDevice(0, percent=100, sm_activity=77), []),
     ],
     ids=["power-cap", "below-a-top-clock-that-it-never-reaches", "one-thread", "large-matmul"],
 )
@@ -518,7 +518,7 @@ def test_a_gpu_that_gets_hot_is_measured_against_its_own_clock(timed):
     pynvml.nvmlDeviceGetClockInfo = lambda card, kind: 1350
     pynvml.nvmlDeviceGetCurrentClocksEventReasons = lambda card: 0x20
     """
-    card = Card(0, "GeForce", percent=100, clock=1800, top_clock=2100)
+    card = NvmlDevice(0, "GeForce", percent=100, clock=1800, top_clock=2100)
     finding = timed(FULL + textwrap.dedent(heat) + FULL, machine=Machine([card])).only("throttled", says=["1,800 MHz"])
     assert finding.share == pytest.approx(0.125, abs=0.04)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpuwatch.analysis.model import (
+from gpuwatch.analysis.diagnosis import (
     BUSY,
     EVALUATION,
     START_UP,
@@ -21,7 +21,7 @@ from gpuwatch.analysis.model import (
     Diagnosis,
     Finding,
     FlameNode,
-    Gpu,
+    GpuSummary,
     Group,
     Host,
     HostLine,
@@ -104,10 +104,10 @@ def timeline(bins: int = 240) -> Timeline:
     return Timeline(times=times, phases=[(0, STEADY[0], START_UP), (STEADY[1], SECONDS, WIND_DOWN)])
 
 
-def gpu(index: int, idle: dict[str, float], **changes: Any) -> Gpu:
+def gpu(index: int, idle: dict[str, float], **changes: Any) -> GpuSummary:
     busy = 1 - sum(idle.values())
     steady = {cause: share * 0.87 for cause, share in {BUSY: busy, **idle}.items()}
-    card = Gpu(
+    card = GpuSummary(
         id=f"cuda:{index}",
         label=f"cuda:{index}",
         title=f"GPU {index}",
@@ -140,7 +140,7 @@ def flame(cause: str, seconds: float, leaf: str = "__getitem__ (data.py:21)") ->
     return FlameNode("all", seconds, cause, False, [fetch, step])
 
 
-def group(card: Gpu, bins: int = 240, **changes: Any) -> Group:
+def group(card: GpuSummary, bins: int = 240, **changes: Any) -> Group:
     noise = random.Random(card.id)
     steady = [STEADY[0] < time < STEADY[1] for time in timeline(bins).times]
     idle = {
@@ -229,7 +229,7 @@ def healthy() -> Diagnosis:
     )
 
 
-def unmeasured(index: int, **changes: Any) -> Gpu:
+def unmeasured(index: int, **changes: Any) -> GpuSummary:
     blank = dict.fromkeys(["busy_share", "idle_by_cause", "ledger", "power_mean", "clock_mean", "memory_peak"])
     return replace(gpu(index, {}), **(blank | changes))
 
@@ -296,7 +296,7 @@ def cpu_only() -> Diagnosis:
 
 
 def many_ranks(ranks: int = 64, outliers: int = 1, bins: int = 240, layers: int = 3) -> Diagnosis:
-    def card(rank: int) -> Gpu:
+    def card(rank: int) -> GpuSummary:
         late = rank < outliers
         idle = {"host-work" if late else WAITING_ON_PEERS: 0.35, EVALUATION: 0.02, UNEXPLAINED: 0.03}
         sentence = "Writes a plot at train.py:88 on every step." if late else "Waits for rank 0 at each all-reduce."

@@ -11,7 +11,7 @@ import sample_runs
 from msgspec.structs import replace
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 
-from gpuwatch.analysis.model import Timeline
+from gpuwatch.analysis.diagnosis import Timeline
 from gpuwatch.printable import one_line
 from gpuwatch.report.html import render_comparison_html, render_html
 

@@ -7,7 +7,7 @@ import sample_runs
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
-from gpuwatch.analysis.model import Diagnosis
+from gpuwatch.analysis.diagnosis import Diagnosis
 from gpuwatch.printable import one_line
 from gpuwatch.report import wording
 from gpuwatch.report.formats.json import render_json

@@ -4,7 +4,7 @@ import pytest
 import sample_runs
 from msgspec.structs import replace
 
-from gpuwatch.analysis.model import FlameNode
+from gpuwatch.analysis.diagnosis import FlameNode
 from gpuwatch.report import charts, palette
 from gpuwatch.report.html import render_comparison_html, render_html, render_inline
 

@@ -39,7 +39,7 @@ def sgd(*models):
 
 _ports = itertools.count(20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")))
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch", "torch._dynamo", "gpuwatch.capture.probes", "support.lab"])
+_forks.set_forkserver_preload(["torch", "torch._dynamo", "gpuwatch.capture.install", "support.lab"])
 
 
 class Result:
@@ -166,7 +166,7 @@ def torchrun(ranks):
 def _child(script, args, path, environment, gpus, machine, watched, before):
     from gpuwatch import virtual
     from gpuwatch.capture import session
-    from gpuwatch.capture.cards import CardSampler
+    from gpuwatch.capture.nvml.sampler import NvmlSampler
     from gpuwatch.launch import startup
 
     os.environ.clear()
@@ -191,7 +191,7 @@ def _child(script, args, path, environment, gpus, machine, watched, before):
         os.environ[settings.VIRTUAL_GPUS] = str(gpus)
         startup.begin(models_may_exist=False)
         if not gpus:
-            CardSampler(session.current.recorder)
+            NvmlSampler(session.current.recorder)
     error = None
     try:
         runpy.run_path(str(script), run_name="__main__")

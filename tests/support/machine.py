@@ -11,7 +11,7 @@ MIB = 2**20
 
 
 @dataclass
-class Card:
+class NvmlDevice:
     """`device` is the simulated GPU that it stands for. A function in `errors` raises that NVML code or exception."""
 
     device: int
@@ -46,7 +46,7 @@ class Machine:
     def install(self):
         import torch
 
-        from gpuwatch.capture import cgroups
+        from gpuwatch.capture.core import cgroups
 
         torch.version.cuda = self.torch_cuda or torch.version.cuda
         cgroups.cpu_quota = lambda: self.quota

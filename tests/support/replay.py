@@ -64,9 +64,9 @@ def replay(name, run, *more_facts):
         marks += [(START + time + 0.001, 1, count) for count, time in enumerate(epochs, 1)]
     recorded += [
         facts.Torch(version=trace["torch"], cuda="13.0"),
-        facts.Card(id=0, uuid="GPU-0", name=trace["gpu"], memory=80 << 30),
-        facts.Device(id=0, uuid="GPU-0", name=trace["gpu"], memory=80 << 30),
-        facts.Context(time=START, device=0, stack=facts.NONE),
+        facts.NvmlDevice(id=0, uuid="GPU-0", name=trace["gpu"], memory=80 << 30),
+        facts.CudaDevice(id=0, uuid="GPU-0", name=trace["gpu"], memory=80 << 30),
+        facts.CudaContext(time=START, device=0, stack=facts.NONE),
         facts.Ended(time=START + previous),
     ]
     rows = {
@@ -77,7 +77,9 @@ def replay(name, run, *more_facts):
         "readings": [(START + time, 0, *values, math.nan) for time, *values in trace["nvml"]],
     }
     command = ["python", script]
-    process = facts.Process(run_id=name, role="script", host="h100", pid=1, started=START, cores=16, command=command)
+    process = facts.ProcessInfo(
+        run_id=name, role="script", host="h100", pid=1, started=START, cores=16, command=command
+    )
     writer = Writer(run, process)
     writer.write(START + previous, [*recorded, *more_facts], rows)
     writer.close()

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from virtual_process import contexts, on_four_gpus, randn
 
 from gpuwatch import virtual
-from gpuwatch.device_mask import virtual_uuid, visible_cards
+from gpuwatch.device_mask import virtual_uuid, visible_gpus
 
 MASK = "CUDA_VISIBLE_DEVICES"
 UUIDS = [virtual_uuid(card) for card in range(4)]
@@ -38,7 +38,7 @@ MASKS = [
 
 @pytest.mark.parametrize(("mask", "cards"), MASKS)
 def test_mask_selects_cards(mask, cards):
-    assert visible_cards(mask, UUIDS) == cards
+    assert visible_gpus(mask, UUIDS) == cards
 
 
 @pytest.mark.parametrize("mask", [mask for mask, _ in MASKS if mask is not None])
@@ -46,12 +46,12 @@ def test_mask_counts_as_many_cards_as_torch_does_through_nvml(mask, monkeypatch)
     monkeypatch.setenv(MASK, mask)
     monkeypatch.setattr(torch.cuda, "_raw_device_count_nvml", lambda: 4)
     monkeypatch.setattr(torch.cuda, "_raw_device_uuid_nvml", lambda: [f"GPU-virtual-{card}" for card in range(4)])
-    assert len(visible_cards(mask, UUIDS)) == max(0, torch.cuda._device_count_nvml())
+    assert len(visible_gpus(mask, UUIDS)) == max(0, torch.cuda._device_count_nvml())
 
 
 def test_uuid_may_be_whole_or_a_unique_prefix():
-    assert visible_cards("GPU-virtual-1", list(map(virtual_uuid, range(12)))) == [1]
-    assert visible_cards("GPU-virt", UUIDS[:1]) == [0]
+    assert visible_gpus("GPU-virtual-1", list(map(virtual_uuid, range(12)))) == [1]
+    assert visible_gpus("GPU-virt", UUIDS[:1]) == [0]
 
 
 def test_importing_the_package_does_not_import_torch():

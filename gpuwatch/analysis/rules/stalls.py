@@ -1,7 +1,5 @@
 """Decides whether a cause in the ledger costs enough, and surely enough, to be a finding."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,23 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from gpuwatch.analysis import model, words
-from gpuwatch.analysis.board import Board, titles
-from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.ledger import Account
-from gpuwatch.analysis.model import Finding, Location
-from gpuwatch.analysis.pace import speedup_without
-from gpuwatch.analysis.program import Program
-from gpuwatch.analysis.rules.common import ids, quote_line
-from gpuwatch.analysis.samples import Samples
+from gpuwatch.analysis import causes, words
+from gpuwatch.analysis.diagnosis import Finding, Location
+from gpuwatch.analysis.gpus.gpu import Gpu, titles
+from gpuwatch.analysis.measured_run import MeasuredRun
+from gpuwatch.analysis.recorded.process import Process
+from gpuwatch.analysis.rules import thresholds
+from gpuwatch.analysis.rules.helpers import ids, quote_line
+from gpuwatch.analysis.timing.ledger import Ledger
+from gpuwatch.analysis.timing.pace import speedup_without
+from gpuwatch.analysis.timing.samples import Samples
 from gpuwatch.recording.facts import Frame
 
-NOTABLE, SEVERE = 0.1, 0.5
-_IN_PART_OF_RUN, _OF_WHOLE_RUN = 0.25, 0.05
-_SHORTEST_PART, _FEWEST_PROBES = 2.0, 30
-_ONE_OCCASION, _WORTH_LISTING = 0.7, 0.15
-_WORTH_ESTIMATING = 1.05
-_WARM_UP_SHARE, _WARM_UP_SECONDS = 0.25, 10.0
+_WORTH_LISTING, _WORTH_ESTIMATING = 0.15, 1.05
 
 
 @dataclass
@@ -42,21 +36,21 @@ class Scope:
 @dataclass
 class Stall:
     cause: str
-    account: Account  # of the GPU that it costs the most
+    ledger: Ledger  # of the GPU that it costs the most
     scope: Scope
-    boards: list[Board]
+    gpus: list[Gpu]
 
     @property
     def samples(self) -> Samples:
-        return self.account.samples
+        return self.ledger.samples
 
     @property
-    def program(self) -> Program:
-        return self.samples.program
+    def process(self) -> Process:
+        return self.samples.process
 
     @cached_property
     def weights(self) -> np.ndarray:
-        return self.account.seconds_in(self.cause) * self.scope.rows
+        return self.ledger.seconds_in(self.cause) * self.scope.rows
 
     @property
     def seconds(self) -> float:
@@ -87,13 +81,13 @@ class Stall:
 
     @property
     def location(self) -> Location | None:
-        return self.program.location_of(self.frame)
+        return self.process.code.location_of(self.frame)
 
     def other_lines(self) -> list[str]:
         """A sentence for each other line that matters."""
         shares = ((frame, seconds / self.weights.sum()) for frame, seconds in self._lines[1:4])
         return [
-            f"{words.percent(share)} of that was at {quote_line(self.program, frame)}."
+            f"{words.percent(share)} of that was at {quote_line(self.process, frame)}."
             for frame, share in shares
             if share >= _WORTH_LISTING
         ]
@@ -112,9 +106,8 @@ class Stall:
         location, speedup = location or self.location, min(self.speedup, most_speedup)
         times = self.samples.time[self.weights > 0]
         return Finding(
-            id=self.cause,
-            severity="critical" if self.scope.gain_share >= SEVERE else "warning",
-            devices=ids(self.boards),
+            severity="critical" if self.scope.gain_share >= thresholds.CRITICAL_IDLE_SHARE else "warning",
+            devices=ids(self.gpus),
             title=self._title(f"at {location} {doing}" if at_the_line and location else doing),
             evidence=[self._cost(), *evidence],
             fix=fix,
@@ -123,14 +116,19 @@ class Stall:
             speedup=round(speedup, 2) if speedup >= _WORTH_ESTIMATING else None,
             in_evaluation=self.scope.in_evaluation,
             span=(float(times[0]), float(times[-1])),
+            measurements={
+                "idle_seconds": self.scope.share * self.seconds,
+                "seconds": self.seconds,
+                "steps": self.steps,
+            },
             **details,
         )
 
     def _title(self, doing: str) -> str:
-        idle = float(self.account.all_idle[self.scope.rows].sum()) / self.seconds
+        idle = float(self.ledger.all_idle[self.scope.rows].sum()) / self.seconds
         part = self.scope.share / idle
         how_much = "nearly all" if part >= 0.9 else "most" if part > 0.5 else words.percent(part)
-        who = f"{titles(self.boards)} {words.agreeing(len(self.boards), 'was idle', 'were idle up to')}"
+        who = f"{titles(self.gpus)} {words.agreeing(len(self.gpus), 'was idle', 'were idle up to')}"
         return f"{who} {words.percent(idle)} of {self.scope.phrase}, {how_much} of it {doing}."
 
     def _cost(self) -> str:
@@ -139,18 +137,16 @@ class Stall:
         if self.steps:
             amount += f", {words.duration(lost / self.steps)} of each {words.duration(self.seconds / self.steps)} step"
         share = f"{words.percent(self.scope.share)} of {self.scope.phrase}"
-        return f"This cost {self.account.board.title} {share}: {amount}."
+        return f"This cost {self.ledger.gpu.title} {share}: {amount}."
 
 
-def find_stall(evidence: Evidence, cause: str, occasions: int = 2) -> Stall | None:
-    accounts = [account for account in evidence.accounts.values() if cause in account.causes]
-    scopes = {
-        each: scope for each in accounts if (scope := find_scope(each.samples, each.seconds_in(cause), occasions))
-    }
+def find_stall(run: MeasuredRun, cause: str, occasions: int = 2) -> Stall | None:
+    ledgers = [ledger for ledger in run.ledgers.values() if cause in ledger.present_causes]
+    scopes = {each: scope for each in ledgers if (scope := find_scope(each.samples, each.seconds_in(cause), occasions))}
     if not scopes:
         return None
-    worst = max(scopes, key=lambda account: scopes[account].gain_share)
-    return Stall(cause, worst, scopes[worst], [account.board for account in scopes])
+    worst = max(scopes, key=lambda ledger: scopes[ledger].gain_share)
+    return Stall(cause, worst, scopes[worst], [ledger.gpu for ledger in scopes])
 
 
 def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | None:
@@ -161,37 +157,39 @@ def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | No
         return float(lost[rows].sum(dtype=np.float64) / max(seconds[rows].sum(dtype=np.float64), 1e-9))
 
     def is_notable(rows: np.ndarray, least: float, times: int) -> bool:
-        part, probes = share(rows), int(rows.sum())
-        if part < least or probes < _FEWEST_PROBES:
+        part, count = share(rows), int(rows.sum())
+        if part < least or count < thresholds.FEWEST_SAMPLES:
             return False
-        # Probes are a sample, so the share must stand clear of its own noise.
-        sure = part - 2 * math.sqrt(max(part * (1 - part), 0) / probes) >= least / 2
+        # Samples are a sample, so the share must stand clear of its own noise.
+        sure = part - 2 * math.sqrt(max(part * (1 - part), 0) / count) >= least / 2
         each = samples.occasions(lost * rows)
-        return sure and len(each) >= times and (times == 1 or each.max() <= _ONE_OCCASION * each.sum())
+        return sure and len(each) >= times and (times == 1 or each.max() <= thresholds.LARGEST_OCCASION * each.sum())
 
     if not lost.any():
         return None
-    excess = np.cumsum(((lost - NOTABLE * seconds) * steady)[::-1], dtype=np.float64)[::-1]
+    excess = np.cumsum(((lost - thresholds.IDLE_SHARE * seconds) * steady)[::-1], dtype=np.float64)[::-1]
     onset = int(excess.argmax())
     late = steady & (np.arange(len(steady)) >= onset)
     sets_in = (
         excess[onset] > 0
-        and min(seconds[late].sum(), seconds[steady & ~late].sum()) >= _SHORTEST_PART
-        and share(steady & ~late) < NOTABLE / 2
-        and is_notable(late, _IN_PART_OF_RUN, occasions + 3)
+        and min(seconds[late].sum(), seconds[steady & ~late].sum()) >= thresholds.SHORTEST_PART_SECONDS
+        and share(steady & ~late) < thresholds.IDLE_SHARE / 2
+        and is_notable(late, thresholds.IDLE_SHARE_OF_A_PART, occasions + 3)
     )
     if sets_in:
         return Scope(late, share(late), f"the time from {words.duration(samples.time[onset])} on", share(late))
-    if is_notable(steady, NOTABLE, occasions) and not _dies_down(samples, lost):
+    if is_notable(steady, thresholds.IDLE_SHARE, occasions) and not _dies_down(samples, lost):
         return Scope(steady, share(steady), "the time", share(steady))
     overall = share(evaluation) * float(seconds[evaluation].sum() / seconds[samples.in_loop].sum())
-    if overall >= _OF_WHOLE_RUN and is_notable(evaluation, _IN_PART_OF_RUN, occasions):
-        return Scope(evaluation, share(evaluation), f"the {model.EVALUATION} time", overall, in_evaluation=True)
+    if overall >= thresholds.IDLE_SHARE_OF_THE_WHOLE and is_notable(
+        evaluation, thresholds.IDLE_SHARE_OF_A_PART, occasions
+    ):
+        return Scope(evaluation, share(evaluation), f"the {causes.EVALUATION} time", overall, in_evaluation=True)
     return None
 
 
 def _dies_down(samples: Samples, lost: np.ndarray) -> bool:
     """Autotuning and caches can take a few steps more than start-up has, which is much of a short run."""
     elapsed, lost = np.cumsum(samples.seconds[samples.steady], dtype=np.float64), lost[samples.steady]
-    warming_up = elapsed <= min(_WARM_UP_SHARE * elapsed[-1], _WARM_UP_SECONDS)
+    warming_up = elapsed <= min(thresholds.WARM_UP_SHARE * elapsed[-1], thresholds.WARM_UP_SECONDS)
     return bool(lost[~warming_up].sum() < lost.sum() / 5)

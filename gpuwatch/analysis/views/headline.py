@@ -1,66 +1,79 @@
 """The answer in a sentence."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from gpuwatch.analysis import words
-from gpuwatch.analysis.board import Board, titles
-from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.gaps import LONG_SILENCE, why_unrecorded
-from gpuwatch.analysis.model import Diagnosis, Gpu
-from gpuwatch.analysis.standing import last_activity, standing
+from gpuwatch.analysis.blind_spots import LONG_SILENCE
+from gpuwatch.analysis.diagnosis import Diagnosis, GpuSummary
+from gpuwatch.analysis.gpus.gpu import Gpu, titles
+from gpuwatch.analysis.measured_run import MeasuredRun
+from gpuwatch.analysis.rules.registry import Order, all_rules
+from gpuwatch.analysis.timing.last_position import last_activity, last_position
 from gpuwatch.analysis.words import at
 
 _KEPT_BUSY = 0.85
 
 
-def headline(evidence: Evidence, diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
-    first, crash = next(iter(diagnosis.findings), None), diagnosis.crash
-    if unrecorded := why_unrecorded(evidence.job):
-        return f"{unrecorded} The script {words.how_it_ended(crash)}." if crash else unrecorded
-    if first and first.explains_crash:
-        return first.title if first.id == "killed" else f"The script crashed. {first.title}"
-    if first and first.severity != "info":
-        idle = [board for board, gpu in devices.items() if gpu.state == "idle" and gpu.finding == first.id]
-        named = not idle or titles(idle) in first.title
-        return first.title if named else f"{titles(idle)} got no work. {first.title}"
-    if crash:
-        unexplained = "" if diagnosis.ignored else ", and no rule explains why"
-        return f"The script {words.how_it_ended(crash)}{at(crash.location)}{unexplained}."
-    if diagnosis.unjudged:
-        return f"gpuwatch cannot say if this run is healthy. {diagnosis.unjudged[0]}"
-    idle = [board for board, gpu in devices.items() if gpu.state == "idle" and (gpu.busy_share or 0) < 1 - _KEPT_BUSY]
-    if first and not devices and diagnosis.host_time:
+def add_headline(run: MeasuredRun, diagnosis: Diagnosis, devices: dict[Gpu, GpuSummary]) -> None:
+    crash, unrecorded = diagnosis.crash, run.job.why_unrecorded
+    idle = [gpu for gpu, each in devices.items() if each.state == "idle" and (each.busy_share or 0) < 1 - _KEPT_BUSY]
+    if unrecorded:
+        text = f"{unrecorded} The script {words.how_it_ended(crash)}." if crash else unrecorded
+        diagnosis.headline_quotes = "unjudged"
+    elif text := _from_first_finding(diagnosis, devices, idle):
+        diagnosis.headline_quotes = "finding"
+    elif crash:
+        unexplained = "" if diagnosis.ignored else ", and gpuwatch cannot tell why"
+        text = f"The script {words.how_it_ended(crash)}{at(crash.location)}{unexplained}."
+    elif diagnosis.unjudged:
+        text = f"gpuwatch cannot say if this run is healthy. {diagnosis.unjudged[0]}"
+        diagnosis.headline_quotes = "unjudged"
+    elif left_out := [gpu for gpu in idle if not devices[gpu].finding and not diagnosis.ignored]:
+        text = f"{titles(left_out)} got no work, and gpuwatch cannot tell why."
+    else:
+        text = _mostly_after_the_loop(run) or _without_fault(diagnosis, devices)
+    diagnosis.headline = text
+
+
+def _from_first_finding(diagnosis: Diagnosis, devices: dict[Gpu, GpuSummary], idle: list[Gpu]) -> str:
+    if (first := next(iter(diagnosis.findings), None)) is None:
+        return ""
+    if first.explains_crash:
+        return (
+            first.title if all_rules()[first.id].order == Order.IS_THE_CRASH else f"The script crashed. {first.title}"
+        )
+    if first.severity != "info":
+        unused = [gpu for gpu, each in devices.items() if each.state == "idle" and each.finding == first.id]
+        named = not unused or all_rules()[first.id].title_names_gpus
+        return first.title if named else f"{titles(unused)} got no work. {first.title}"
+    if diagnosis.crash or diagnosis.unjudged:
+        return ""
+    if not devices and diagnosis.host_time:
         activity, share = next(iter(diagnosis.host_time.activities.items()))
         return f"{first.title} The host spent {words.percent(share)} of its time in {activity}."
-    if first and (not devices or any(devices[board].finding == first.id for board in idle)):
-        return first.title
-    if left_out := [board for board in idle if not devices[board].finding and not diagnosis.ignored]:
-        return f"{titles(left_out)} got no work, and no rule explains why."
-    return _mostly_after_the_loop(evidence) or _without_fault(diagnosis, devices)
+    return first.title if not devices or any(devices[gpu].finding == first.id for gpu in idle) else ""
 
 
-def _mostly_after_the_loop(evidence: Evidence) -> str | None:
+def _mostly_after_the_loop(run: MeasuredRun) -> str | None:
     """A busy share of the steps says little about a run that spent most of its time after them."""
-    if evidence.lead is None or not evidence.hardware.used(evidence.lead):
+    if run.lead is None or not run.inventory.used(run.lead):
         return None
-    samples = evidence.samples[evidence.lead]
+    samples = run.samples[run.lead]
     since = last_activity(samples)
-    after, loop = evidence.lead.end - since, float(samples.seconds[samples.in_loop].sum())
+    after, loop = run.lead.end - since, float(samples.seconds[samples.in_loop].sum())
     if after < max(LONG_SILENCE, loop) or not samples.phases.steps:
         return None
-    location = evidence.lead.locate(standing(samples, since).stack)
+    location = run.lead.stacks.locate(last_position(samples, since).stack)
     return (
         f"The script trained for {words.duration(loop)}, and then ran for {words.duration(after)} "
         f"with no step{at(location, ', mostly at ')}."
     )
 
 
-def _without_fault(diagnosis: Diagnosis, devices: dict[Board, Gpu]) -> str:
+def _without_fault(diagnosis: Diagnosis, devices: dict[Gpu, GpuSummary]) -> str:
     some_ignored, judged = bool(diagnosis.ignored), diagnosis.seconds - diagnosis.judged_from
-    working = [board for board, gpu in devices.items() if gpu.state == "working"]
-    shares = [share for board in working if (share := devices[board].busy_share) is not None]
+    working = [gpu for gpu, each in devices.items() if each.state == "working"]
+    shares = [share for gpu in working if (share := devices[gpu].busy_share) is not None]
     no_fault = "No other fault found" if some_ignored else "No fault found"
     if not working:
         return "No GPU was used, and nothing else was found." if some_ignored else "No GPU was used."

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from gpuwatch.analysis import words
-from gpuwatch.analysis.board import Board
-from gpuwatch.analysis.evidence import Evidence
-from gpuwatch.analysis.model import Cell, Location, ModuleMap, ModuleRow
-from gpuwatch.analysis.program import Program
-from gpuwatch.recording.facts import CPU, Observation
+from gpuwatch.analysis.diagnosis import Cell, Location, ModuleMap, ModuleRow
+from gpuwatch.analysis.gpus.gpu import Gpu
+from gpuwatch.analysis.measured_run import MeasuredRun
+from gpuwatch.analysis.recorded.process import Process
+from gpuwatch.recording.facts import CPU, HookCoverage
 
 _MOST_ROWS, _FEWEST_FOLDED = 1500, 3
 _CPU_COLUMN = "CPU"
@@ -28,26 +28,24 @@ class _Branch:
     likeness: int = 0  # equal for branches of the same build that ran in the same places
 
 
-def module_map(evidence: Evidence, columns: dict[str, Board]) -> ModuleMap:
+def module_map(run: MeasuredRun, columns: dict[str, Gpu]) -> ModuleMap:
     """`columns` has the GPU that stands for each group."""
-    programs = dict.fromkeys(
-        [*filter(None, [evidence.lead]), *(p for board in columns.values() for p in board.workers[:8])]
-    )
-    column_of = {board: title for title, board in columns.items()}
+    processes = dict.fromkeys([*filter(None, [run.lead]), *(p for gpu in columns.values() for p in gpu.processes[:8])])
+    column_of = {gpu: title for title, gpu in columns.items()}
     top = _Branch("", "")
-    for program in programs:
-        titles = {index: column_of.get(board) for index, board in evidence.hardware.visible(program).items()}
-        _graft(top, program, titles | {CPU: _CPU_COLUMN})
+    for process in processes:
+        titles = {index: column_of.get(gpu) for index, gpu in run.inventory.visible(process).items()}
+        _graft(top, process, titles | {CPU: _CPU_COLUMN})
     _prune(top)
     rows: list[ModuleRow] = []
     _flatten(top, "", 0, rows)
     used_cpu = any(_CPU_COLUMN in row.cells for row in rows)
     note = "Every module call was observed."
-    if any(each.sampled for program in programs for each in program.log.all(Observation)):
+    if any(each.sampled for process in processes for each in process.facts.all(HookCoverage)):
         note = (
             "Module calls were observed in the first steps and sampled after that. Wrappers' own calls are all counted."
         )
-    if any(program.compiles for program in programs):
+    if any(process.calls.some_compiled for process in processes):
         note = "Calls inside compiled code cannot be seen: a compiled module's device is inferred from its parameters."
     return ModuleMap(
         columns=[*columns, _CPU_COLUMN] if used_cpu else list(columns),
@@ -57,28 +55,28 @@ def module_map(evidence: Evidence, columns: dict[str, Board]) -> ModuleMap:
     )
 
 
-def _graft(top: _Branch, program: Program, columns: dict[int, str | None]) -> None:
+def _graft(top: _Branch, process: Process, columns: dict[int, str | None]) -> None:
     branches: dict[int, _Branch] = {}
     roots: Counter[str] = Counter()
-    for root in (module for module in program.modules.values() if module.parent not in program.modules):
+    for root in (module for module in process.modules.values() if module.parent not in process.modules):
         roots[root.kind] += 1
         branches[root.id] = top.children.setdefault((root.kind, roots[root.kind]), _Branch(root.kind, root.kind))
-        for module in map(program.modules.__getitem__, program.subtree(root.id)[1:]):
+        for module in map(process.modules.__getitem__, process.modules.subtree(root.id)[1:]):
             siblings = branches[module.parent].children
             branches[module.id] = siblings.setdefault((module.name, module.kind), _Branch(module.name, module.kind))
-    for wrapper in program.wrappers.values():
+    for wrapper in process.wrappers.values():
         if wrapper.module in branches:
             usable = wrapper.calls or wrapper.device_ids or wrapper.ranks
             branches[wrapper.module].wrapper = words.called(wrapper.calls) if usable else "no GPU to use"
     locations: dict[int, Location | None] = {}
-    for call in program.calls:
+    for call in process.calls:
         site, column = call.site, columns.get(call.site.device)
         if column and (branch := branches.get(site.module)):
             cell = branch.cells.setdefault(column, Cell(0, 0, site.shape))
             cell.calls += call.count
             cell.outside_wrapper += call.count * (site.bypassed >= 0 and site.device >= 0)
             if site.stack not in locations:
-                location = program.locate(site.stack)
+                location = process.stacks.locate(site.stack)
                 locations[site.stack] = location and Location(location.file, location.line, location.function)
             branch.location = branch.location or locations[site.stack]
 
@@ -108,13 +106,15 @@ def _flatten(parent: _Branch, prefix: str, depth: int, rows: list[ModuleRow], tw
         run = list(alike)
         for folded in [run] if len(run) >= _FEWEST_FOLDED else [[item] for item in run]:
             branch = folded[0][1]
-            everyone = [each.children[key] for each in (parent, *twins) for key, _ in folded if key in each.children]
+            all_processes = [
+                each.children[key] for each in (parent, *twins) for key, _ in folded if key in each.children
+            ]
             paths[branch.name] += 1
             path = prefix + (branch.name if paths[branch.name] == 1 else f"{branch.name} ({paths[branch.name]})")
             cells = {
                 column: Cell(
-                    sum(each.cells[column].calls for each in everyone),
-                    sum(each.cells[column].outside_wrapper for each in everyone),
+                    sum(each.cells[column].calls for each in all_processes),
+                    sum(each.cells[column].outside_wrapper for each in all_processes),
                     cell.shape,
                 )
                 for column, cell in branch.cells.items()
@@ -132,4 +132,4 @@ def _flatten(parent: _Branch, prefix: str, depth: int, rows: list[ModuleRow], tw
                     wrapper=branch.wrapper,
                 )
             )
-            _flatten(branch, f"{path}.", depth + 1, rows, tuple(everyone[1:]))
+            _flatten(branch, f"{path}.", depth + 1, rows, tuple(all_processes[1:]))

@@ -1,14 +1,12 @@
 """findings.json: the diagnosis without what only a picture needs."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 
 import msgspec
 from msgspec.structs import asdict
 
-from gpuwatch.analysis.model import Crash, Diagnosis, Finding, RankRow
+from gpuwatch.analysis.diagnosis import Crash, Diagnosis, Finding, RankRow
 
 SCHEMA = 1
 

@@ -1,11 +1,9 @@
 """The verdict in GitHub-flavoured Markdown, to paste in a forum or an issue."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 
-from gpuwatch.analysis.model import Diagnosis, Finding, HostTime, Location
+from gpuwatch.analysis.diagnosis import Diagnosis, Finding, HostTime, Location
 from gpuwatch.printable import one_line, printable
 from gpuwatch.report import wording
 from gpuwatch.report.text import code_spans

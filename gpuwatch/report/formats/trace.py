@@ -1,13 +1,11 @@
 """Chrome trace events, for Perfetto. Each group of GPUs is a process; the run's phases and findings are one more."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from gpuwatch.analysis.model import Diagnosis, Group, Span
+from gpuwatch.analysis.diagnosis import Diagnosis, Group, Span
 from gpuwatch.report import wording
 
 Event = dict[str, Any]

@@ -1,0 +1,1 @@
+"""Rules about the devices that a model is on."""

@@ -1,0 +1,1 @@
+"""Rules about what the host did while a GPU was idle."""

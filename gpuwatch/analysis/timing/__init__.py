@@ -1,0 +1,1 @@
+"""From stack samples to the ledger, which says where each GPU's time went."""

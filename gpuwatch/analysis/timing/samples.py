@@ -1,0 +1,147 @@
+"""A process's samples, each with the time that it stands for, its phase and what the host was doing."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from gpuwatch.analysis.recorded.process import Process
+from gpuwatch.analysis.timing.activities import LAUNCHING, Activity, calling_frame, classify, copies_to_host
+from gpuwatch.analysis.timing.loop_source import Loops
+from gpuwatch.analysis.timing.phases import FEWEST_STEPS, Phase, Phases
+from gpuwatch.recording.facts import Frame, Loader
+from gpuwatch.recording.format import ANOTHER_THREAD_SAVES, STACK_SAMPLES
+
+K = TypeVar("K", bound=Hashable)
+
+GIL_HELD = 0.0035  # Python hands the GIL over after 5 ms, so a sample this late found it in use
+VERY_LATE = 0.02  # and one this late was kept out by a long call into C
+_SHORTEST_SECONDS, _FEWEST_SAMPLES, _LONGEST_GAP = 1.0, 30, 5.0
+
+
+class Samples:
+    """Each array has a value for each sample. A sample stands for the time since the one before."""
+
+    def __init__(self, process: Process, phases: Phases) -> None:
+        self.process, self.phases = process, phases
+        self.table = process.tables[STACK_SAMPLES]
+        self.time, self.late, self.stack = self.table["time"], self.table["late"], self.table["stack"]
+        self.edges = np.maximum.accumulate(np.concatenate([self.time[:1], self.time]))
+        # A longer gap is a part of the recording that was lost, and no sample can speak for it.
+        self.seconds = np.minimum(np.diff(self.edges), self.late + _LONGEST_GAP).astype(np.float32)
+        middles = self.time - self.seconds / 2
+        self.phase, self.in_loop = phases.at(middles), phases.in_loop(middles)
+        self.steady, self.evaluating = self.phase == Phase.STEADY, self.phase == Phase.EVALUATION
+
+        kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE
+        follows_a_line, loops = np.zeros(len(kinds), bool), Loops(process)
+        self._fetching_lines: dict[int, Frame] = {}
+        for stack in np.flatnonzero(np.bincount(self.stack[self.stack >= 0])).tolist():
+            frames = process.stacks.frames(stack)
+            kinds[stack] = on_time, _ = classify(frames)
+            follows_a_line[stack] = _may_follow_a_long_call(frames, on_time)
+            if on_time == Activity.COPYING and copies_to_host(frames[-1]) and loops.repeats_in_a_step(frames[-1]):
+                kinds[stack] = Activity.READING_VALUES
+            elif on_time in (Activity.OTHER_PYTHON, Activity.FORWARD) and (line := loops.fetching_line(frames)):
+                kinds[stack], self._fetching_lines[stack] = Activity.DATA_LOADING, line
+                follows_a_line[stack] &= frames[-1].entering and frames[-2] == line
+        self.activity = kinds[self.stack, (self.late > GIL_HELD).astype(np.int8)]
+        self.just_after = (self.late > VERY_LATE) & follows_a_line[self.stack]
+        self.activity[self.just_after] = Activity.OTHER_PYTHON
+        self.another_thread_saves = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
+        self.activity[self.another_thread_saves] = Activity.SAVING
+        collections = process.tables["collections"]
+        self.collecting = self.overlap(collections["time"], collections["time"] + collections["seconds"])
+
+    def overlap(self, starts: np.ndarray, ends: np.ndarray, density: np.ndarray | float = 1.0) -> np.ndarray:
+        """The seconds of each sample's time that lie in these intervals, which are in order and apart."""
+        if not len(starts) or not len(self.time):
+            return np.zeros(len(self.time), np.float32)
+        totals = np.cumsum((ends - starts) * density)
+        knots = np.column_stack([starts, ends]).ravel()
+        values = np.column_stack([totals - (ends - starts) * density, totals]).ravel()
+        return np.diff(np.interp(self.edges, knots, values)).astype(np.float32)
+
+    def sum_between(self, weights: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        if not len(self.time):
+            return np.zeros(len(starts))
+        totals = np.concatenate([[0], np.cumsum(weights, dtype=np.float64)])
+        return np.interp(ends, self.edges, totals) - np.interp(starts, self.edges, totals)
+
+    @cached_property
+    def long_enough(self) -> bool:
+        steps = self.phases.steps
+        few_steps = steps is not None and 2 < steps.total < FEWEST_STEPS
+        enough = self.seconds[self.steady].sum() >= _SHORTEST_SECONDS and self.steady.sum() >= _FEWEST_SAMPLES
+        return bool(enough and not few_steps)
+
+    @cached_property
+    def awaiting_new_workers(self) -> np.ndarray:
+        """Whether a sample fell between the start of an epoch and its first batch, from workers started for it."""
+        loaders, waiting = self.process.facts.by_id(Loader), np.zeros(len(self.time), bool)
+        batches = {events.series.owner: events.times for events in self.process.events.of("batch")}
+        for epochs in self.process.events.of("epoch"):
+            loader, times = loaders.get(epochs.series.owner), batches.get(epochs.series.owner)
+            if loader and loader.workers and not loader.persistent and times is not None:
+                following = np.searchsorted(times, epochs.times)
+                inside = (following > 0) & (following < len(times))
+                # From the last batch of the epoch before, since the old workers take time to end.
+                gaps = np.unique(following[inside])
+                waiting |= self.overlap(times[gaps - 1], times[gaps]) > self.seconds / 2
+        return waiting
+
+    @property
+    def in_own_iterator(self) -> np.ndarray:
+        """Whether a sample found the loop fetching a batch from something that is no DataLoader."""
+        return np.isin(self.stack, list(self._fetching_lines))
+
+    def calling_frame(self, stack: int) -> Frame | None:
+        """The loop's line, and not the dataset's."""
+        return self._fetching_lines.get(stack) or calling_frame(self.process.stacks.frames(stack))
+
+    def by_stack(self, weights: np.ndarray) -> dict[int, float]:
+        totals = np.bincount(self.stack + 1, weights)
+        return {int(node) - 1: float(totals[node]) for node in np.flatnonzero(totals > 0)}
+
+    def rank_by(self, weights: np.ndarray, key: Callable[[int], K | None]) -> list[tuple[K, float]]:
+        """Adds up the weights by what `key` makes of each stack, heaviest first."""
+        totals: dict[K, float] = defaultdict(float)
+        for stack, seconds in self.by_stack(weights).items():
+            if (name := key(stack)) is not None:
+                totals[name] += seconds
+        return sorted(totals.items(), key=lambda pair: -pair[1])
+
+    def hot_lines(
+        self, weights: np.ndarray, pick: Callable[[int], Frame | None] | None = None
+    ) -> list[tuple[Frame, float]]:
+        """The user's lines, heaviest first. A line's frames, which differ by expression, count as its heaviest."""
+        lines: dict[tuple[str, int], tuple[Frame, float]] = {}
+        for frame, seconds in self.rank_by(weights, pick or self.process.stacks.user_frame):
+            first, total = lines.get(frame.place, (frame, 0.0))
+            lines[frame.place] = first, total + seconds
+        return sorted(lines.values(), key=lambda pair: -pair[1])
+
+    def hot_modules(self, weights: np.ndarray) -> list[tuple[int, float]]:
+        totals = np.bincount(self.table["module"] + 1, weights)[1:]
+        return [(int(module), float(totals[module])) for module in np.argsort(-totals) if totals[module] > 0]
+
+    def occasions(self, weights: np.ndarray) -> np.ndarray:
+        """The weights summed for each separate occasion: what happens once is set-up, not a pattern."""
+        rows, steps = np.flatnonzero(weights > 0), self.phases.steps
+        if steps is None or self.evaluating[rows].any():
+            begins = np.diff(rows, prepend=-2) > 1
+        else:
+            begins = np.diff(steps.count_at(self.time[rows]).astype(int), prepend=-1) > 0
+        return np.add.reduceat(weights[rows], np.flatnonzero(begins)) if len(rows) else weights[rows]
+
+
+def _may_follow_a_long_call(stack: tuple[Frame, ...], activity: Activity) -> bool:
+    """Neither launching a kernel nor entering a function holds the GIL for long, so what did has just ended.
+
+    A waiting sample gets the GIL at the very next call. One that woke deeper in a library was not kept out by the
+    user's code, but by that library or by a machine with no core to spare.
+    """
+    blameless = activity in LAUNCHING or (stack[-1].entering and activity == Activity.OTHER_PYTHON)
+    return blameless and any(frame.user for frame in stack[-2:])

@@ -1,0 +1,1 @@
+"""What all sources share. Nothing here imports torch."""

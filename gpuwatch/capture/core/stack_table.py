@@ -1,0 +1,101 @@
+"""Numbers Python stacks, as nodes of a tree."""
+
+import functools
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable
+from types import CodeType, FrameType, TracebackType
+
+from gpuwatch.capture.core import internals
+from gpuwatch.capture.core.recorder import drain
+from gpuwatch.capture.core.source_files import OWN_FOLDER, SourceFiles, is_user_file
+from gpuwatch.recording.facts import NONE, Fact
+from gpuwatch.recording.writer import Row
+
+MAX_NODES = 40_000
+# What lies below these is a large and ever-changing tree that says nothing more about the script.
+_OPAQUE = ("<frozen importlib._bootstrap>", internals.COMPILER_FILE)
+
+_PLAIN, _HIDDEN, _ENDS_STACK = range(3)
+
+
+class StackTable:
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[int, int, int], int] = {}
+        self._frames: dict[tuple[int, int], int] = {}
+        self._codes: dict[int, tuple[CodeType, int]] = {}  # held, so that no id is used twice
+        self._user_parts = {NONE: NONE}
+        self._new_nodes: deque[Row] = deque()
+        self._new_frames: deque[tuple[CodeType, int]] = deque()
+        self.files = SourceFiles()
+        self._lock = threading.RLock()
+
+    def here(self) -> int:
+        return self.of(sys._getframe(1))
+
+    def of(self, frame: FrameType | None) -> int:
+        points = []
+        while frame is not None:
+            points.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return self._number(reversed(points))
+
+    def of_traceback(self, trace: TracebackType | None) -> int:
+        points = []
+        while trace is not None:
+            points.append((trace.tb_frame.f_code, trace.tb_lasti))
+            trace = trace.tb_next
+        # The body of an imported module is worth keeping here: that is where it failed.
+        return self._number(point for point in points if point[0].co_filename != _OPAQUE[0])
+
+    def user_part(self, stack: int) -> int:
+        """The stack up to the user's innermost line: the same for all that one line sets off in libraries."""
+        return self._user_parts[stack]
+
+    def definitions(self) -> tuple[list[Fact], dict[str, list[Row]]]:
+        nodes = drain(self._new_nodes)
+        facts: list[Fact] = []
+        self.files.read_new_modules()
+        for code, instruction in drain(self._new_frames):
+            facts += self.files.describe(code, instruction)
+        return [*facts, *self.files.new_lines()], {"nodes": nodes}
+
+    def _number(self, points: Iterable[tuple[CodeType, int]]) -> int:
+        node, nodes, codes = NONE, self._nodes, self._codes
+        inside_opaque = False
+        for code, instruction in points:
+            known = codes.get(id(code))
+            treatment = known[1] if known else _treatment(code.co_filename)
+            # A script may do all its work while it is being imported, so the user's frames end the opaque part.
+            if treatment == _HIDDEN or (inside_opaque and not is_user_file(code.co_filename)):
+                continue
+            child = nodes.get((node, id(code), instruction))
+            node = self._add(node, code, instruction, treatment) if child is None else child
+            inside_opaque = treatment == _ENDS_STACK
+        return node
+
+    def _add(self, parent: int, code: CodeType, instruction: int, treatment: int) -> int:
+        user = is_user_file(code.co_filename)
+        with self._lock:
+            key = parent, id(code), instruction
+            if key in self._nodes:
+                return self._nodes[key]
+            if len(self._nodes) >= MAX_NODES * (2 if user else 1):
+                return parent
+            self._codes[id(code)] = code, treatment
+            if key[1:] not in self._frames:
+                self._frames[key[1:]] = len(self._frames)
+                self._new_frames.append((code, instruction))
+            node = len(self._nodes)
+            self._user_parts[node] = node if user else self._user_parts[parent]
+            self._new_nodes.append((parent, self._frames[key[1:]]))
+            self._nodes[key] = node
+            return node
+
+
+@functools.lru_cache(maxsize=4096)
+def _treatment(path: str) -> int:
+    if path.startswith(OWN_FOLDER):
+        return _HIDDEN
+    return _ENDS_STACK if path.endswith(_OPAQUE) else _PLAIN

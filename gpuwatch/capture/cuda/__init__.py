@@ -1,0 +1,1 @@
+"""Sources about CUDA in this process: its devices, contexts, streams and memory."""

@@ -1,0 +1,1 @@
+"""Sources about the CPU, the host's memory and child processes. They need no torch."""

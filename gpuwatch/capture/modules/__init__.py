@@ -1,0 +1,1 @@
+"""Sources about where each nn.Module ran."""

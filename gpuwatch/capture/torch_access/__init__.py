@@ -1,0 +1,1 @@
+"""How sources watch torch's functions and read its tensors safely."""

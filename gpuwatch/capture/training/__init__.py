@@ -1,0 +1,1 @@
+"""Sources about the training loop: its steps, batches and compilations."""

@@ -1,0 +1,110 @@
+"""Records each DataLoader's settings, epochs and batches."""
+
+import itertools
+import multiprocessing
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import DataLoader
+
+from gpuwatch.capture.core import internals
+from gpuwatch.capture.core.event_counters import Counter, EventCounters
+from gpuwatch.capture.core.recorder import Recorder
+from gpuwatch.capture.core.stack_table import StackTable
+from gpuwatch.capture.core.weak_registry import WeakRegistry
+from gpuwatch.capture.host.cpu_usage import CpuUse
+from gpuwatch.capture.torch_access.patching import watch_calls
+from gpuwatch.capture.torch_access.tensor_info import device_of, named_tensors
+from gpuwatch.recording import sources
+from gpuwatch.recording.facts import NONE, Loader
+
+_REMEMBERED_DATASETS = 256
+
+
+@dataclass(eq=False)
+class LoaderRecord:
+    fact: Loader
+    epochs: Counter | None = None
+    batches: Counter | None = None
+
+
+class Loaders:
+    def __init__(self, recorder: Recorder, stacks: StackTable, marks: EventCounters, cpu: CpuUse | None) -> None:
+        self._recorder, self._stacks, self._marks = recorder, stacks, marks
+        self._loaders: WeakRegistry[LoaderRecord] = WeakRegistry()
+        self._iterators: dict[int, tuple[weakref.ref[Any], LoaderRecord]] = {}
+        self._built_at: dict[int, int] = {}  # by the dataset's id
+        self._numbers = itertools.count()
+        self._cpu = cpu
+        self.on_batch: Callable[[LoaderRecord, Any, Any], object] | None = None
+        internals.require_loader_attributes()
+        watch_calls(recorder, sources.LOADERS, DataLoader, "__init__", after=self._built)
+        watch_calls(recorder, sources.LOADERS, DataLoader, "__iter__", before=self._epoch_begins, after=self._iterating)
+        watch_calls(recorder, sources.LOADERS, *internals.NEXT_BATCH.slot, after=self._yielded)
+
+    def _of_iterator(self, iterator: Any) -> LoaderRecord | None:
+        entry = self._iterators.get(id(iterator))
+        return entry[1] if entry and entry[0]() is iterator else None
+
+    def _follow(self, loader: Any, stack: int) -> LoaderRecord:
+        def make() -> LoaderRecord:
+            return LoaderRecord(Loader(id=next(self._numbers), stack=stack, loop_stack=NONE))
+
+        followed = self._loaders.assign(loader, (stack, type(loader.dataset).__name__), make)
+        followed.fact.built += 1
+        return followed
+
+    def _built(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: None) -> None:
+        stack, dataset = self._stacks.here(), id(args[0].dataset)
+        if len(self._built_at) > _REMEMBERED_DATASETS:
+            self._built_at.clear()
+        if self._stacks.user_part(stack) == stack:
+            self._built_at[dataset] = stack
+        # Accelerate and Lightning rebuild the user's loader; the line to change is still the user's.
+        self._follow(args[0], self._built_at.get(dataset, stack))
+
+    def _epoch_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        loader = args[0]
+        followed = self._loaders.find(loader) or self._follow(loader, NONE)
+        fact = followed.fact
+        sampler = getattr(loader.batch_sampler, "sampler", None)
+        context = loader.multiprocessing_context or multiprocessing
+        fact.dataset, fact.iterable = type(loader.dataset).__name__, isinstance(loader.dataset, IterableDataset)
+        fact.sampler = type(loader.sampler if sampler is None else sampler).__name__
+        batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        fact.batch_size = batch_size if isinstance(batch_size, int) else None
+        fact.workers, fact.pinned = int(loader.num_workers), bool(loader.pin_memory)
+        fact.persistent, fact.spawns = bool(loader.persistent_workers), _start_method(context) != "fork"
+        if followed.epochs is None:
+            fact.loop_stack = self._stacks.here()
+            if fact.spawns and not fact.workers:  # a diff that adds workers must also add the main guard
+                self._stacks.files.want(None)
+            details = {"label": fact.dataset, "stack": fact.loop_stack, "owner": fact.id}
+            followed.epochs, followed.batches = (self._marks.counter(kind=k, **details) for k in ("epoch", "batch"))
+        followed.epochs.mark()
+        self._recorder.update(fact)
+
+    def _iterating(self, args: tuple[Any, ...], kwargs: dict[str, Any], iterator: Any) -> None:
+        if followed := self._loaders.find(args[0]):
+            alive = {key: entry for key, entry in list(self._iterators.items()) if entry[0]() is not None}
+            self._iterators = alive | {id(iterator): (weakref.ref(iterator), followed)}
+            if self._cpu:
+                self._cpu.follow(internals.worker_pids(iterator))
+
+    def _yielded(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any) -> None:
+        followed = self._of_iterator(args[0])
+        if followed and followed.batches:
+            if not followed.batches.flushed and not followed.batches.times:
+                followed.fact.yields_gpu_tensors = any(device_of(tensor) >= 0 for _, tensor in named_tensors(batch))
+                self._recorder.update(followed.fact)
+            followed.batches.mark()
+            if self.on_batch:
+                self.on_batch(followed, args[0], batch)
+
+
+def _start_method(context: Any) -> str:
+    """Without fixing it, which would make the script's own set_start_method() fail."""
+    return context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
