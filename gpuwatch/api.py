@@ -14,7 +14,7 @@ from typing import Any, TypeVar, overload
 
 from gpuwatch.capture import session as capture
 from gpuwatch.capture.core.process_info import in_notebook
-from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.errors import GpuwatchError, log
 from gpuwatch.launch import settings, startup
 from gpuwatch.launch.command import short_name
 from gpuwatch.launch.folders import choose_folder
@@ -22,7 +22,7 @@ from gpuwatch.recording.folder import REPORTS
 from gpuwatch.recording.presence import Presence
 from gpuwatch.recording.sources import WRITING
 from gpuwatch.result import Run, known_ids
-from gpuwatch.verdict import conclude, shown
+from gpuwatch.verdict import conclude, relative_path
 
 F = TypeVar("F", bound=Callable[..., Any])
 Folder = str | os.PathLike[str] | None
@@ -54,13 +54,15 @@ class Watch(contextlib.ContextDecorator):
         try:
             self._open.pop()[1](error)
         except Exception as own:  # it must not take the place of the script's exception, or of the next line
-            say(f"the recording could not be closed ({type(own).__name__}: {own}).")
+            log(f"the recording could not be closed ({type(own).__name__}: {own}).")
 
     def _join(self, outer: capture.Session) -> tuple[Run, Callable[[BaseException | None], None]]:
         run = Run(outer.recorder.run, self._ignore)
         if not outer.joined:
             outer.joined = True
-            say(f"already recording to {shown(run.path)}: this watch() joins that run, whose end gives the verdict.")
+            log(
+                f"already recording to {relative_path(run.path)}: this watch() joins that run, whose end gives the verdict."
+            )
         run._flush = outer.recorder.flush
         return run, lambda error: None
 
@@ -68,7 +70,7 @@ class Watch(contextlib.ContextDecorator):
         try:
             return self._record()
         except Exception as error:
-            say(f"nothing is recorded ({error}). The training is not affected.")
+            log(f"nothing is recorded ({error}). The training is not affected.")
             if capture.current:
                 capture.current.end()
             return Run(self._out or REPORTS, self._ignore), lambda error: None

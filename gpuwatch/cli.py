@@ -12,7 +12,7 @@ from gpuwatch.commands.doctor import doctor
 from gpuwatch.commands.options import BAD_INPUT
 from gpuwatch.commands.report import report
 from gpuwatch.commands.run import run
-from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.errors import GpuwatchError, log
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -37,9 +37,9 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="gpuwatch", standalone_mode=False))
     except GpuwatchError as error:
-        say(str(error))
+        log(str(error))
     except usage_error as error:
-        say(" ".join(error.format_message().split()))
+        log(" ".join(error.format_message().split()))
     except typer.Abort:
         sys.exit(130)
     sys.exit(BAD_INPUT)

@@ -14,7 +14,7 @@ class GpuwatchError(Exception):
     """Bad input: a folder, a recording or an option. The message is one line that names the cause."""
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     """Prints a line to stderr. Not a Python warning, which the script's filters could turn into an exception."""
     write_to_stderr(f"gpuwatch: {one_line(message)}\n")
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuwatch.errors import say, write_to_stderr
+from gpuwatch.errors import log, write_to_stderr
 from gpuwatch.recording.folder import REPORT_HTML
 from gpuwatch.result import Run
 
@@ -30,12 +30,12 @@ def conclude(run: Run, inline: bool = False) -> Diagnosis | None:
         else:
             print_to_stderr(diagnosis)
     except Exception as error:
-        say(f"no report could be made of {shown(run.path)}: {error}")
+        log(f"no report could be made of {relative_path(run.path)}: {error}")
         return None
     finally:
         random.setstate(state)
     if written:
-        say(f"the report is {shown(run.path / REPORT_HTML)}")
+        log(f"the report is {relative_path(run.path / REPORT_HTML)}")
     return diagnosis
 
 
@@ -44,7 +44,7 @@ def try_to_write(run: Run) -> bool:
     try:
         run.write_report()
     except OSError as error:
-        say(f"cannot write the report to {shown(run.path)}: {error.strerror}")
+        log(f"cannot write the report to {relative_path(run.path)}: {error.strerror}")
         return False
     return True
 
@@ -88,7 +88,7 @@ def _stderr_is_a_terminal() -> bool:
         return False
 
 
-def shown(path: Path) -> str:
+def relative_path(path: Path) -> str:
     with contextlib.suppress(OSError, ValueError):
         return str(path.relative_to(os.getcwd()))
     return str(path)

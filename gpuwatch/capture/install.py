@@ -33,7 +33,7 @@ from gpuwatch.capture.stack_sampler import StackSampler
 from gpuwatch.capture.training.compilations import Compilations
 from gpuwatch.capture.training.data_loaders import Loaders
 from gpuwatch.capture.training.optimizer_steps import Steps
-from gpuwatch.errors import say
+from gpuwatch.errors import log
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, Series, Torch
 
@@ -178,7 +178,7 @@ def _say_if_unsupported(recorder: Recorder) -> None:
     if os.environ.get("LOCAL_RANK", "0") != "0":  # once for each host is enough
         return
     if _is_rocm(recorder):
-        say("this is a ROCm build of torch. gpuwatch supports only NVIDIA GPUs, so it cannot measure this run's GPUs.")
+        log("this is a ROCm build of torch. gpuwatch supports only NVIDIA GPUs, so it cannot measure this run's GPUs.")
     elif _is_untested():
         oldest, newest = (".".join(map(str, each)) for each in (internals.OLDEST_TESTED, internals.NEWEST_TESTED))
-        say(f"torch {torch.__version__} is untested: gpuwatch was tested with versions from {oldest} to {newest}.")
+        log(f"torch {torch.__version__} is untested: gpuwatch was tested with versions from {oldest} to {newest}.")

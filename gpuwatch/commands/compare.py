@@ -7,10 +7,10 @@ from typing import Annotated, Optional
 import typer
 
 from gpuwatch.commands.options import Ignore, Open, open_in_browser
-from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.errors import GpuwatchError, log
 from gpuwatch.recording.folder import replace_file
 from gpuwatch.result import load
-from gpuwatch.verdict import progress, shown
+from gpuwatch.verdict import progress, relative_path
 
 
 def compare(
@@ -35,6 +35,6 @@ def compare(
         replace_file(page, render_comparison_html(comparison))
     except OSError as error:
         raise GpuwatchError(f"cannot write {page}: {error.strerror}") from None
-    say(f"the comparison is {shown(page)}")
+    log(f"the comparison is {relative_path(page)}")
     if open_report:
         open_in_browser(page)

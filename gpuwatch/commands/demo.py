@@ -11,7 +11,7 @@ import typer
 from gpuwatch.commands.doctor import examine_machine
 from gpuwatch.commands.options import Open, open_in_browser
 from gpuwatch.demos import DEMOS
-from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.errors import GpuwatchError, log
 from gpuwatch.launch.folders import open_folder
 from gpuwatch.launch.launcher import launch
 from gpuwatch.result import Run
@@ -66,7 +66,7 @@ def _run_demo(name: str, fixed: bool, uuids: list[str], out: Optional[Path]) -> 
     script = f"the fixed {details.script}" if fixed else details.script
     free = words.count(len(uuids), "real one is", "real ones are") if uuids else "no real one is"
     kind = "real GPUs" if real else f"virtual GPUs, since {free} free"
-    say(f"{details.summary} Training {script} on {details.gpus} {kind}.")
+    log(f"{details.summary} Training {script} on {details.gpus} {kind}.")
     outcome = launch([sys.executable, details.script], path, run_id, 0 if real else details.gpus, directory=path)
     run = Run(path, live=False)
     diagnosis = conclude(run)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
-from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.errors import GpuwatchError, log
 
 if TYPE_CHECKING:
     from gpuwatch.analysis.diagnosis import Diagnosis
@@ -46,7 +46,7 @@ def fail_if_found(diagnosis: Diagnosis | None, level: Level | None) -> None:
     severities = ("critical", level.value)
     found = [finding.id for finding in diagnosis.findings if finding.severity in severities]
     if found or diagnosis.crash:
-        say(f"--fail-on {level.value}: " + (f"found {', '.join(found)}" if found else "the script crashed"))
+        log(f"--fail-on {level.value}: " + (f"found {', '.join(found)}" if found else "the script crashed"))
         sys.exit(FOUND_FAULT)
     if diagnosis.unjudged:  # a check that could not look must not pass
         raise GpuwatchError(f"--fail-on cannot judge this run. {diagnosis.unjudged[0]}")
@@ -56,7 +56,7 @@ def open_in_browser(page: Path) -> None:
     import webbrowser
 
     if not webbrowser.open(page.resolve().as_uri()):
-        say(f"no browser was found to open {page}")
+        log(f"no browser was found to open {page}")
 
 
 def seconds_in(text: Optional[str], option: str) -> Optional[float]:

@@ -9,10 +9,10 @@ from typing import Annotated, Optional
 import typer
 
 from gpuwatch.commands.options import FailOn, Ignore, Open, fail_if_found, open_in_browser, seconds_in
-from gpuwatch.errors import say
+from gpuwatch.errors import log
 from gpuwatch.recording.folder import REPORT_HTML
 from gpuwatch.result import load
-from gpuwatch.verdict import print_to_stderr, progress, shown, try_to_write
+from gpuwatch.verdict import print_to_stderr, progress, relative_path, try_to_write
 
 
 class Format(str, Enum):
@@ -45,7 +45,7 @@ def report(
         print_to_stderr(diagnosis)
         if not written:
             raise typer.Exit(1)
-        say(f"the report is {shown(result.path / REPORT_HTML)}")
+        log(f"the report is {relative_path(result.path / REPORT_HTML)}")
     else:
         name = output_format.value
         text = getattr(import_module(f"gpuwatch.report.formats.{name}"), f"render_{name}")(diagnosis)

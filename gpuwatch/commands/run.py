@@ -6,14 +6,14 @@ from typing import Annotated, Optional
 import typer
 
 from gpuwatch.commands.options import FailOn, Ignore, Open, fail_if_found, open_in_browser, seconds_in
-from gpuwatch.errors import say
+from gpuwatch.errors import log
 from gpuwatch.launch import settings
 from gpuwatch.launch.child import exit_like
 from gpuwatch.launch.command import resolve, short_name
 from gpuwatch.launch.folders import open_folder
 from gpuwatch.launch.launcher import launch
 from gpuwatch.result import Run, known_ids
-from gpuwatch.verdict import conclude, shown
+from gpuwatch.verdict import conclude, relative_path
 
 _MOST_VIRTUAL_GPUS = 64
 _RECENT_SECONDS = 600
@@ -52,10 +52,12 @@ def run(
     )
     path, run_id = open_folder(out, run_id or settings.slurm_step(), short_name(command))
     if virtual_gpus:
-        say(f"a dry run on {virtual_gpus} virtual {'GPU' if virtual_gpus == 1 else 'GPUs'}.")
+        log(f"a dry run on {virtual_gpus} virtual {'GPU' if virtual_gpus == 1 else 'GPUs'}.")
     outcome = launch(command, path, run_id, virtual_gpus or 0, seconds, has_hung=lambda: _has_hung(path))
     if not outcome.is_last:
-        say(f"the job's last launcher to end gives the verdict; `gpuwatch report {shown(path)}` does at any time.")
+        log(
+            f"the job's last launcher to end gives the verdict; `gpuwatch report {relative_path(path)}` does at any time."
+        )
         exit_like(outcome.exit_code)
     result = Run(path, ignored, live=False)
     diagnosis = conclude(result)

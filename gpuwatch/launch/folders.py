@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from gpuwatch.errors import GpuwatchError, say
+from gpuwatch.errors import GpuwatchError, log
 from gpuwatch.launch import settings
 from gpuwatch.recording import folder
 from gpuwatch.recording.presence import is_over, shared_default_folder
@@ -33,7 +33,7 @@ def choose_folder(out: Path | None, run_id: str | None, script: str) -> tuple[Pa
         try:
             return _open_or_number(out, shared_id, is_a_rank=bool(job))
         except GpuwatchError as error:
-            say(f"{error}.")
+            log(f"{error}.")
     if job:
 
         def open_in(reports: Path) -> Path:
@@ -67,7 +67,7 @@ def _open_or_number(out: Path, run_id: str, is_a_rank: bool) -> tuple[Path, str]
         number += 1
         run = Path(f"{out.resolve()}-{number}")
     if number > 1:
-        say(f"{out} already holds another run, so this one is recorded in {run}.")
+        log(f"{out} already holds another run, so this one is recorded in {run}.")
     return opened, run_id
 
 
@@ -79,13 +79,13 @@ def _open_default(open_in: Callable[[Path], Path], say_where: bool) -> Path:
     except folder.FolderTakenError:
         raise
     except GpuwatchError as error:
-        say(f"{error}.")
+        log(f"{error}.")
         try:
             run, say_where = open_in(Path(cache, "gpuwatch")), True
         except GpuwatchError:
             run, say_where = open_in(Path(tempfile.mkdtemp(prefix="gpuwatch-"))), True
     if say_where:
-        say(f"this run is recorded in {run}.")
+        log(f"this run is recorded in {run}.")
     return run
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwatch.errors import say
+from gpuwatch.errors import log
 from gpuwatch.launch import settings
 from gpuwatch.launch.child import Child
 from gpuwatch.recording import notes, sources
@@ -57,7 +57,7 @@ def launch(
         cards = None if virtual_gpus else NvmlSampler(recorder)
         is_recording = True
     except Exception as error:
-        say(f"the cards are not recorded ({error}). The training is not affected.")
+        log(f"the cards are not recorded ({error}). The training is not affected.")
         is_recording = False
     code = child.wait(stop_after, has_hung)
     if is_recording:

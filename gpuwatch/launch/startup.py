@@ -56,7 +56,7 @@ def begin(models_may_exist: bool = True) -> None:
     import multiprocessing.util
     from pathlib import Path
 
-    from gpuwatch.errors import say
+    from gpuwatch.errors import log
 
     _remove_triggers()
     try:
@@ -71,7 +71,7 @@ def begin(models_may_exist: bool = True) -> None:
         if isinstance(error, ModuleNotFoundError):
             why = f"the script's Python has no `{error.name}`. Install gpuwatch in that environment too"
         _not_recorded(why)
-        say(f"process {os.getpid()} is not recorded ({why}). The training is not affected.")
+        log(f"process {os.getpid()} is not recorded ({why}). The training is not affected.")
         return
 
     def end() -> None:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from gpuwatch.capture.core import threads
 from gpuwatch.capture.core.internals import TorchChangedError
 from gpuwatch.capture.core.process_info import now
-from gpuwatch.errors import say
+from gpuwatch.errors import log
 from gpuwatch.masking.text import mask_text
 from gpuwatch.recording.facts import Ended, Fact, Missing, ProcessInfo
 from gpuwatch.recording.format import TABLES
@@ -99,7 +99,7 @@ class Recorder:
             )
             if why not in self._reasons_said:
                 self._reasons_said.add(why)
-                say(f"{probe} will be incomplete ({why}). The training is not affected.")
+                log(f"{probe} will be incomplete ({why}). The training is not affected.")
 
     def spawn(self, probe: str, loop: Callable[[], object]) -> None:
         self._threads.append((probe, threads.BackgroundThread(self.guard(probe, loop))))
@@ -141,7 +141,7 @@ class Recorder:
         self.add(ended)
         self.flush(is_last=True)
         if self.guard(WRITING, self._writer.restore)():
-            say(f"{self.run} was deleted during the run; the recording has been put back.")
+            log(f"{self.run} was deleted during the run; the recording has been put back.")
         self.abandon()
 
     def abandon(self) -> None:
@@ -156,9 +156,9 @@ class Recorder:
         self._writer.write(now(), definitions + facts, rows | defining_rows)
         if error := self._writer.error:
             if self.is_last_flush:
-                say(f"the end of the recording is lost ({error.strerror}).")
+                log(f"the end of the recording is lost ({error.strerror}).")
             elif not self._cannot_write:
-                say(f"the recording cannot be written for now ({error.strerror}). gpuwatch keeps trying.")
+                log(f"the recording cannot be written for now ({error.strerror}). gpuwatch keeps trying.")
             self._cannot_write = True
 
 
