@@ -7,7 +7,7 @@ from nbclient import NotebookClient
 
 from gpuwatch.demos import DEMOS
 
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
 
 def results(notebook, folder):

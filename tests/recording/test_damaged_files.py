@@ -9,14 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuwatch
-from gpuwatch.capture.core import cgroups
-from gpuwatch.capture.core.event_counters import thin
-from gpuwatch.ranges import from_ranges, to_ranges
 from gpuwatch.recording.writer import frame
 from support.lab import Lab
 from support.replay import replay
 
-SAMPLES = Path(__file__).parents[1] / "reports/samples"
+SAMPLES = Path(__file__).parents[2] / "reports/samples"
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 SCRIPT = """
 from gpuwatch.capture import session
@@ -152,37 +149,3 @@ def test_two_runs_in_one_folder_are_refused(tmp_path):
         replay(name, tmp_path / name)
     with pytest.raises(gpuwatch.GpuwatchError, match="2 different runs"):
         gpuwatch.load(tmp_path)
-
-
-@SEEDED
-@given(st.sets(st.integers(0, 40)))
-def test_ranges_read_back(numbers):
-    assert from_ranges(to_ranges(numbers)) == sorted(numbers)
-
-
-@SEEDED
-@given(st.integers(0, 998))
-def test_thinning_keeps_both_ends_of_a_stall(stall):
-    times = [index / 1000 + (index > stall) for index in range(1000)]
-    kept = thin(times, 20)
-    assert len(kept) <= 20
-    assert {0, stall, stall + 1, 999} <= set(kept)
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/job/task", {"job/cpu.max": "250000 100000", "job/task/cpu.max": "max 100000"}, 2.5),
-        ("0::/", {"cpu.max": "max 100000"}, None),
-        (
-            "3:cpu,cpuacct:/box",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
-            4,
-        ),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_the_cgroup_quota(lab, membership, files, cores):
-    for name, text in files.items():
-        lab.write(text, name, prelude="")
-    assert cgroups.cpu_quota(lab.folder, lab.write(membership, "cgroup", prelude="")) == cores

@@ -10,10 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpuwatch
-from gpuwatch.analysis.compare import compare
-from gpuwatch.capture.core import cgroups
-from gpuwatch.recording import facts
-from gpuwatch.recording.writer import Writer
 from support.lab import GPUWATCH, Lab, torchrun
 
 TRAIN = """
@@ -115,31 +111,6 @@ def test_a_signal_that_gpuwatch_passed_on_long_before_does_not_hide_a_kill(lab):
     assert killed(lab, lab.write(source + DIES.format("SIGKILL"))).title == "The script was ended by SIGKILL."
 
 
-@pytest.mark.parametrize(("kills", "says"), [(1, " when the host ran out of memory."), (0, "SIGKILL.")])
-def test_the_out_of_memory_killer_is_named_only_on_its_own_count(tmp_path, kills, says):
-    writer = Writer(tmp_path, facts.ProcessInfo(run_id="r", role="launcher", host="h", pid=1, started=0))
-    memory = [(0, 900, 16_000, 7), (50, 15_900, 16_000, 7), (51, 900, 16_000, 7 + kills)]
-    writer.write(51, [facts.Ended(time=51, exit_code=-9)], {"host_memory": memory})
-    (finding,) = gpuwatch.load(tmp_path).findings
-    assert (finding.title.endswith(says), "15.5 GiB (99%)" in finding.evidence[0]) == (True, True)
-
-
-@pytest.mark.parametrize(
-    ("membership", "files"),
-    [
-        ("0::/job/task", {"job/memory.max": "1000", "job/memory.current": "900", "job/task/memory.max": "max"}),
-        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": "1000", "memory/job/memory.usage_in_bytes": "900"}),
-    ],
-    ids=["v2", "v1"],
-)
-def test_a_cgroups_memory_leaves_out_cached_files(lab, membership, files):
-    folder, events = ("job", "events") if membership[0] == "0" else ("memory/job", "oom_control")
-    files |= {f"{folder}/memory.stat": "anon 600\ninactive_file 300", f"{folder}/memory.{events}": "oom 3\noom_kill 2"}
-    for name, text in files.items():
-        lab.write(text, name, prelude="")
-    assert cgroups.memory(lab.folder, lab.write(membership, "cgroup", prelude="")) == ([(600, 1000)], 2)
-
-
 def test_a_watch_that_was_killed_is_not_called_healthy(lab):
     run = lab.run("import gpuwatch\ngpuwatch.start('out')" + DIES.format("SIGKILL"), gpus=0, watched=False)
     diagnosis = gpuwatch.Run(lab.folder / "out", live=False).diagnosis
@@ -202,49 +173,6 @@ def test_ctrl_c_is_no_kill(lab):
         os.killpg(job.pid, signal.SIGINT)
     report = lab.findings()
     assert (report["outcome"], report["crash"], report["unjudged"]) == ("stopped", None, [])
-
-
-FILTERS = """
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body, self.scale = mlp(), torch.ones(8).cuda()
-    def forward(self, x):
-        return self.body(x) * (1 if FIXED else self.scale)
-net = nn.DataParallel({model}).cuda(); optimizer = sgd(net)
-{typo}
-for _ in range(10):
-    learn(optimizer, {call}(torch.rand(8, {width}).cuda()))
-"""
-
-
-@pytest.fixture
-def diagnose(lab):
-    def run(*args, model="Net()", typo="", call="net", width=8):
-        return lab.run(FILTERS.format(model=model, typo=typo, call=call, width=width), *args).diagnosis
-
-    return run
-
-
-def test_compare_does_not_call_a_crash_fixed_that_a_typo_came_before(diagnose):
-    before = diagnose()
-    comparison = compare(before, diagnose("--fixed", typo="optimiser"))
-    assert (comparison.fixed, [each.id for each in comparison.unchecked]) == ([], ["unregistered-tensor"])
-    assert comparison.headline.startswith("The second run crashed with NameError at train.py:")
-    assert [each.id for each in compare(before, diagnose("--fixed")).fixed] == ["unregistered-tensor"]
-
-
-def test_compare_does_not_call_a_finding_fixed_on_another_model(diagnose):
-    before = diagnose("--fixed", call="net.module")
-    comparison = compare(before, diagnose(model="mlp(64)", width=64))
-    assert (comparison.fixed, comparison.headline.startswith("The runs trained different models.")) == ([], True)
-    assert [each.id for each in compare(before, diagnose("--fixed")).fixed] == ["wrapper-bypassed"]
-
-
-def test_compare_says_that_a_healthy_script_now_crashes(diagnose):
-    headline = compare(diagnose("--fixed"), diagnose("--fixed", typo="optimiser")).headline
-    assert headline.startswith("The second run crashed with NameError")
-    assert "No finding changed" not in headline
 
 
 def test_a_crash_of_native_code_after_the_scripts_last_line(lab):
