@@ -1,4 +1,4 @@
-"""All that the rules may look at, worked out once."""
+"""Everything that the rules may look at, computed once."""
 
 from collections import defaultdict
 
@@ -11,7 +11,7 @@ from gpuwatch.analysis.recorded.process import Process
 from gpuwatch.analysis.timing.cpu_budget import Cores, find_cores
 from gpuwatch.analysis.timing.earlier import EarlierTime
 from gpuwatch.analysis.timing.hangs import find_hang
-from gpuwatch.analysis.timing.idle_time import bit, idle_seconds
+from gpuwatch.analysis.timing.idle_time import idle_seconds
 from gpuwatch.analysis.timing.ledger import Ledger, make_ledger
 from gpuwatch.analysis.timing.phases import find_phases
 from gpuwatch.analysis.timing.rank_waits import find_waits
@@ -27,7 +27,7 @@ class MeasuredRun:
             self.samples = {
                 each: Samples(each, find_phases(each, job.seconds, self.hang.since)) for each in job.processes
             }
-        # The process that speaks for the job where one must: rank 0, or the one with the most steps.
+        # The process that represents the job: rank 0, or the one with the most steps.
         self.lead = next(iter(job.ranks.values()), None) or max(job.processes, key=self.steps, default=None)
         self.earlier = EarlierTime(job, self.inventory.gpus)
         self._cores: dict[Process, Cores] = {}
@@ -35,16 +35,16 @@ class MeasuredRun:
         for process, samples in self.samples.items():
             self._on_host[process.host].append(samples)
 
-        polled = {}
+        sampled = {}
         for gpu in (gpu for gpu in self.inventory.gpus if gpu.processes):
             samples = self.samples[max(gpu.processes, key=self.steps)]
             if samples.long_enough and (idle := idle_seconds(samples, gpu)) is not None:
-                polled[gpu] = samples, idle
+                sampled[gpu] = samples, idle
         ranks = {process: self.samples[process] for process in job.ranks.values()}
-        self.waits = find_waits(ranks, _idle_of_each_rank(polled, self.samples))
+        self.waits = find_waits(ranks, _idle_of_each_rank(sampled, self.samples))
         self.ledgers: dict[Gpu, Ledger] = {
             gpu: make_ledger(gpu, each, idle, self.waits.waiting.get(each.process), self.cores(each.process))
-            for gpu, (each, idle) in polled.items()
+            for gpu, (each, idle) in sampled.items()
         }
 
     def steps(self, process: Process) -> int:
@@ -58,10 +58,10 @@ class MeasuredRun:
 
 
 def _idle_of_each_rank(
-    polled: dict[Gpu, tuple[Samples, np.ndarray]], samples: dict[Process, Samples]
+    sampled: dict[Gpu, tuple[Samples, np.ndarray]], samples: dict[Process, Samples]
 ) -> dict[Process, np.ndarray]:
-    """Where ranks share a GPU, NVML counts one rank's wait as work, so only its own queue speaks for the other."""
-    idle = {each.process: seconds for each, seconds in polled.values()}
-    for gpu in (gpu for gpu in polled if len(gpu.processes) > 1):
-        idle |= {each: samples[each].seconds * bit(samples[each], "empty", gpu.seen_by[each]) for each in gpu.processes}
+    """Where ranks share a GPU, NVML counts one rank's wait as work, so only a rank's own queue shows its idle time."""
+    idle = {each.process: seconds for each, seconds in sampled.values()}
+    for gpu in (gpu for gpu in sampled if len(gpu.processes) > 1):
+        idle |= {each: samples[each].seconds * samples[each].queue_empty(gpu.seen_by[each]) for each in gpu.processes}
     return idle

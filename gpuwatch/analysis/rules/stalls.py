@@ -1,4 +1,4 @@
-"""Decides whether a cause in the ledger costs enough, and surely enough, to be a finding."""
+"""Decides whether a cause in the ledger costs enough time, with enough certainty, to be a finding."""
 
 import math
 from dataclasses import dataclass
@@ -150,7 +150,7 @@ def find_stall(run: MeasuredRun, cause: str, occasions: int = 2) -> Stall | None
 
 
 def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | None:
-    """All of steady training; else its later part, for a fault that sets in; else evaluation."""
+    """Tries the later part of training (for a fault that begins late), then all steady training, then evaluation."""
     seconds, steady, evaluation = samples.seconds, samples.steady, samples.evaluating
 
     def share(rows: np.ndarray) -> float:
@@ -160,7 +160,7 @@ def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | No
         part, count = share(rows), int(rows.sum())
         if part < least or count < thresholds.FEWEST_SAMPLES:
             return False
-        # Samples are a sample, so the share must stand clear of its own noise.
+        # The share is estimated from samples, so it must be clearly larger than the sampling error.
         sure = part - 2 * math.sqrt(max(part * (1 - part), 0) / count) >= least / 2
         each = samples.occasions(lost * rows)
         return sure and len(each) >= times and (times == 1 or each.max() <= thresholds.LARGEST_OCCASION * each.sum())
@@ -170,15 +170,15 @@ def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | No
     excess = np.cumsum(((lost - thresholds.IDLE_SHARE * seconds) * steady)[::-1], dtype=np.float64)[::-1]
     onset = int(excess.argmax())
     late = steady & (np.arange(len(steady)) >= onset)
-    sets_in = (
+    begins_late = (
         excess[onset] > 0
         and min(seconds[late].sum(), seconds[steady & ~late].sum()) >= thresholds.SHORTEST_PART_SECONDS
         and share(steady & ~late) < thresholds.IDLE_SHARE / 2
         and is_notable(late, thresholds.IDLE_SHARE_OF_A_PART, occasions + 3)
     )
-    if sets_in:
+    if begins_late:
         return Scope(late, share(late), f"the time from {words.duration(samples.time[onset])} on", share(late))
-    if is_notable(steady, thresholds.IDLE_SHARE, occasions) and not _dies_down(samples, lost):
+    if is_notable(steady, thresholds.IDLE_SHARE, occasions) and not _is_only_warm_up(samples, lost):
         return Scope(steady, share(steady), "the time", share(steady))
     overall = share(evaluation) * float(seconds[evaluation].sum() / seconds[samples.in_loop].sum())
     if overall >= thresholds.IDLE_SHARE_OF_THE_WHOLE and is_notable(
@@ -188,8 +188,8 @@ def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | No
     return None
 
 
-def _dies_down(samples: Samples, lost: np.ndarray) -> bool:
-    """Autotuning and caches can take a few steps more than start-up has, which is much of a short run."""
+def _is_only_warm_up(samples: Samples, lost: np.ndarray) -> bool:
+    """Autotuning and caches can take a few steps beyond start-up, which is a large part of a short run."""
     elapsed, lost = np.cumsum(samples.seconds[samples.steady], dtype=np.float64), lost[samples.steady]
     warming_up = elapsed <= min(thresholds.WARM_UP_SHARE * elapsed[-1], thresholds.WARM_UP_SECONDS)
     return bool(lost[~warming_up].sum() < lost.sum() / 5)

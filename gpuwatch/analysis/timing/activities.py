@@ -1,4 +1,4 @@
-"""Says from a stack what the host was doing."""
+"""Works out from a stack what the host was doing."""
 
 import ast
 import re
@@ -30,7 +30,7 @@ class Activity(IntEnum):
 
 A = Activity
 LAUNCHING = (A.FORWARD, A.BACKWARD, A.OPTIMIZER, A.FRAMEWORK)
-_WHATEVER_IT_CALLS = (A.COMPILING, A.DATA_LOADING, A.SAVING, A.COMMUNICATION)
+_INCLUDES_ITS_CALLEES = (A.COMPILING, A.DATA_LOADING, A.SAVING, A.COMMUNICATION)
 
 # Library frames, as "path:function". The first match counts.
 _LIBRARY = [
@@ -52,7 +52,7 @@ _LIBRARY = [
         (r"nn/modules/module.py:.*_call_impl|torch/nn/parallel/|torch/_inductor/|/torchinductor_", A.FORWARD),
     )
 ]
-# Parts of torch that launch nothing for the model.
+# Parts of torch that launch no kernels for the model.
 _HOUSEKEEPING = re.compile(
     r"torch/(serialization|hub|cuda/memory|accelerator/memory).py|torch/(profiler|onnx|utils/tensorboard)/|state_dict$"
 )
@@ -74,16 +74,16 @@ _TENSOR_CALL = re.compile(
 
 
 def classify(stack: Sequence[Frame]) -> tuple[Activity, Activity]:
-    """The activity if the sample came on time, and if it had to wait for the GIL.
+    """Returns two activities: one for a sample that came on time, and one for a sample that waited for the GIL.
 
-    Tensor operations let go of the GIL and pure Python does not, which tells `float(loss)` from `float("1")`.
+    Tensor operations release the GIL and pure Python does not, which tells `float(loss)` from `float("1")`.
     """
     inside, user_code_below = None, False
     for frame in stack:
-        tag = None if frame.user else _tag(frame.file, frame.function)
-        if tag in _WHATEVER_IT_CALLS or tag in (A.READING_VALUES, A.COPYING):
-            return tag, tag
-        inside, user_code_below = (tag, False) if tag else (inside, user_code_below or frame.user)
+        activity = None if frame.user else _library_activity(frame.file, frame.function)
+        if activity in _INCLUDES_ITS_CALLEES or activity in (A.READING_VALUES, A.COPYING):
+            return activity, activity
+        inside, user_code_below = (activity, False) if activity else (inside, user_code_below or frame.user)
     if not stack or any(not frame.user and _is_housekeeping(frame.file, frame.function) for frame in stack):
         return A.OTHER_PYTHON, A.OTHER_PYTHON
     if inside == A.OPTIMIZER and user_code_below and _FRAMEWORKS.search(" ".join(_path(f.file) for f in stack)):
@@ -95,12 +95,12 @@ def classify(stack: Sequence[Frame]) -> tuple[Activity, Activity]:
 
 
 def calling_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The user's innermost line above any loader, compiler or save: the loop's line, and not the dataset's."""
+    """The user's innermost line outside any loader, compiler or save: a line of the loop, not of the dataset."""
     found = None
     for frame in stack:
         if frame.user:
             found = frame
-        elif _tag(frame.file, frame.function) in _WHATEVER_IT_CALLS:
+        elif _library_activity(frame.file, frame.function) in _INCLUDES_ITS_CALLEES:
             break
     return found
 
@@ -110,7 +110,7 @@ def copies_to_host(frame: Frame) -> bool:
 
 
 def runs_the_model(stack: Sequence[Frame]) -> bool:
-    return any(not frame.user and _tag(frame.file, frame.function) in LAUNCHING for frame in stack)
+    return any(not frame.user and _library_activity(frame.file, frame.function) in LAUNCHING for frame in stack)
 
 
 @lru_cache(maxsize=65536)
@@ -137,7 +137,7 @@ def _classify_leaf(leaf: Frame, inside: Activity | None) -> tuple[Activity, Acti
 
 
 @lru_cache(maxsize=65536)
-def _tag(file: str, function: str) -> Activity | None:
+def _library_activity(file: str, function: str) -> Activity | None:
     place = f"{_path(file)}:{function}"
     return next((activity for pattern, activity in _LIBRARY if pattern.search(place)), None)
 

@@ -1,4 +1,4 @@
-"""How many cores a process had, and what it and its loader workers made of them."""
+"""How many cores a process had, and how much of them it and its DataLoader workers used."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class Cores:
 
     @property
     def limited(self) -> bool:
-        """The cores are all in use, and more are wanted."""
+        """The cores are nearly all in use, and there are more workers or threads than cores."""
         wanted = self.ranks * max(self.workers + 1, self.threads)
         return self.used is not None and wanted > self.available and self.used >= _SATURATED * self.available
 

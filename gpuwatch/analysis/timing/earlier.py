@@ -1,4 +1,4 @@
-"""What the summaries say of a long run before the part that was judged: its totals and its stalls."""
+"""The totals and the longest stalls of a long run's earlier part, which is summarized but not analyzed."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from gpuwatch.analysis.recorded.process import Process
 from gpuwatch.analysis.timing.activities import calling_frame, classify
 from gpuwatch.recording.contents import Table, select
 
-_JOINED_SECONDS = 2.0  # a stall that goes on into the next five minutes has a row in each
+_JOINED_SECONDS = 2.0  # a stall that spans two five-minute summaries has a row in each
 _MUCH_IDLER = 0.1
 _MOST_STALLS = 20
 
@@ -40,18 +40,18 @@ class EarlierTime:
         if not job.since:
             return []
         judged = words.duration(job.seconds - job.since)
-        said = [
+        notes = [
             f"The verdict is about the last {judged} of {words.duration(job.seconds)}. "
-            "Of the time before, the report has the totals and the longest stalls."
+            "For the time before that, the report has only the totals and the longest stalls."
         ]
         if (mean := self._mean_use) is not None:
             made = f" The run made {words.count(steps, 'step')} in all." if job.processes else ""
-            said.append(f"In that earlier time, NVML read {words.percent(mean)} busy on average.{made}")
+            notes.append(f"In that earlier time, GPU utilization was {words.percent(mean)} on average.{made}")
         stalls = (stall for stalls in self.stalls.values() for stall in stalls[:1])
         if stall := max(stalls, key=lambda each: each.end - each.start, default=None):
             seconds, when = words.duration(stall.end - stall.start), words.duration(stall.start)
-            said.append(f"Its longest stall lasted {seconds}{words.at(stall.location)}, {when} into the run.")
-        return said
+            notes.append(f"Its longest stall lasted {seconds}{words.at(stall.location)}, {when} into the run.")
+        return notes
 
     def much_idler(self) -> Iterator[str]:
         """A run that lost much time is not healthy just because its end is. With --last, only the end counts."""
@@ -70,7 +70,7 @@ class EarlierTime:
 
 
 def _use(gpu: Gpu, since: float) -> Table:
-    """NVML's readings, in the order of time."""
+    """NVML's readings, sorted by time."""
     parts = [
         select(table := _earlier(reader, "past_use", since), table["nvml_index"] == index)
         for reader, index in gpu.read_by
@@ -82,7 +82,7 @@ def _use(gpu: Gpu, since: float) -> Table:
 
 
 def _stalls(gpu: Gpu, since: float) -> list[Stall]:
-    """The longest, longest first. The wait before the first step is no stall."""
+    """The longest stalls, longest first. The wait before the first step does not count as a stall."""
     if not gpu.processes:
         return []
     process, joined = gpu.processes[0], list[list[float]]()

@@ -1,4 +1,4 @@
-"""Decides whether a job has hung: every process that is left stands on one line, and nothing works for it."""
+"""Decides whether a job has hung: every remaining process is stuck on one line, and no work is being done."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from gpuwatch.analysis.timing.samples import Samples
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import COLLECTIVE
 
-# How long a job must have been quiet. The more ranks wait for each other, the sooner it is certain.
+# How long a job must make no progress. The more ranks wait for each other, the sooner a hang is certain.
 _ALL_WAIT_SECONDS, _SOME_WAIT_SECONDS, _NONE_WAITS_SECONDS = 5.0, 8.0, 10.0
 _DRAINING_SECONDS = 30.0
 _STUCK, _BUSY = 0.8, 0.1
@@ -37,18 +37,18 @@ def find_hang(job: Job, inventory: GpuInventory, samples: dict[Process, Samples]
     if not present or not all(_is_still_there(job, samples[process], each) for process, each in positions.items()):
         return None
     for process in set(present) - set(waiting):
-        # Beside a rank that waits, the work on a GPU may be the collective itself.
+        # If some rank waits in a collective, a busy GPU may just be running that collective.
         if positions[process].is_working or (not waiting and _may_work_unseen(inventory, process, positions, since)):
             return None
     quiet = max(last_alive(samples[process]) for process in present) - since
     steps = [each.phases.steps for each in samples.values() if each.phases.steps]
     longest_step = max((each.longest_gap for each in steps), default=0.0)
-    if quiet < max(_patience(job, positions, waiting), 2 * longest_step):
+    if quiet < max(_seconds_to_be_sure(job, positions, waiting), 2 * longest_step):
         return None
     return Hang(since, quiet, positions, waiting)
 
 
-def _patience(job: Job, positions: dict[Process, LastPosition], waiting: list[Process]) -> float:
+def _seconds_to_be_sure(job: Job, positions: dict[Process, LastPosition], waiting: list[Process]) -> float:
     if len(waiting) < len(positions):
         return _SOME_WAIT_SECONDS if waiting else _NONE_WAITS_SECONDS
     # Ranks that all wait at one line, after the same collectives, may only be waiting for their GPUs to catch up.
@@ -60,7 +60,7 @@ def _patience(job: Job, positions: dict[Process, LastPosition], waiting: list[Pr
 
 
 def _is_still_there(job: Job, samples: Samples, position: LastPosition) -> bool:
-    """A process that has moved on was only slow. Once it is told to stop, it may move to a handler."""
+    """A process that has moved on was only slow. But one that was told to stop may be in a signal handler."""
     process, line = samples.process, samples.process.stacks.user_frame(position.stack)
     if position.share < _STUCK or position.stack < 0 or (line is None and process.info.notebook):
         return False
@@ -75,7 +75,7 @@ def _is_still_there(job: Job, samples: Samples, position: LastPosition) -> bool:
 def _may_work_unseen(
     inventory: GpuInventory, process: Process, positions: dict[Process, LastPosition], since: float
 ) -> bool:
-    """Its GPU computes; or nothing is known of its children, as in a recording of format 1."""
+    """True if its GPU is busy, or if nothing is known about its child processes, as in a recording of format 1."""
     if positions[process].gpu_has_work or not (process.tables["background"]["time"] > since).any():
         return True
     later_half = np.array([(since + process.end) / 2, process.end])

@@ -1,8 +1,8 @@
-"""Joins the samples of the queue with NVML to tell, for each sample, how many seconds a GPU had nothing to do.
+"""Combines samples of the CUDA queue with NVML, to tell for each sample how many seconds a GPU was idle.
 
-Neither source is right alone. The queue is exact when the sample comes on time, but a sample that waited for the GIL
-says nothing of the time that it waited, and a stream that the sample does not know hides its work. NVML sees all
-work, but overstates tiny operations. So the queue sets bounds, and NVML chooses between them.
+Neither is enough alone. The queue is exact when a sample comes on time, but it misses the time in which the sample
+waited for the GIL, and any work on a stream that gpuwatch does not know. NVML sees all work, but overstates tiny
+operations. So the queue gives a lower and an upper limit, and NVML chooses the value between them.
 """
 
 import numpy as np
@@ -14,23 +14,18 @@ from gpuwatch.analysis.timing.samples import GIL_HELD, Samples
 from gpuwatch.recording.sources import QUEUE
 
 _BLOCK_SECONDS = 20.0
-_MOST_OVERSTATED = 0.25  # by NVML; with a wider gap, work ran where the sample did not look
+_MOST_OVERSTATED = 0.25  # by NVML; with a wider gap, work ran on a stream that was not sampled
 _NEVER_FILLS = 0.02
 
 
-def bit(samples: Samples, column: str, index: int) -> np.ndarray:
-    return (samples.table[column].astype(np.int64) >> min(index, 62) & 1).astype(bool)
-
-
 def idle_seconds(samples: Samples, gpu: Gpu) -> np.ndarray | None:
-    """None if this GPU's queue was not sampled, or if it says nothing and NVML cannot stand in."""
+    """None if this GPU's queue was not sampled, or if it was always empty and NVML cannot be used instead."""
     index = gpu.seen_by[samples.process]
-    asked = bit(samples, "asked", index)
+    asked, empty, seconds = samples.queue_checked(index), samples.queue_empty(index), samples.seconds
     if QUEUE in samples.process.failures or not asked.any() or asked[samples.steady].sum() < samples.steady.sum() / 2:
         return None
-    empty, seconds = bit(samples, "empty", index), samples.seconds
     idle = seconds * empty
-    if gpu.others_work:  # NVML counts that work too
+    if gpu.others_work:  # NVML also counts the work of the other processes
         return idle if (asked & ~empty)[samples.steady].mean() >= _NEVER_FILLS else None
 
     blocks = (samples.time // _BLOCK_SECONDS).astype(np.int64).clip(0) * len(Phase) + samples.phase
@@ -53,8 +48,8 @@ def idle_seconds(samples: Samples, gpu: Gpu) -> np.ndarray | None:
     target = np.clip(by_nvml, np.where(blind, 0, lowest), highest)
 
     idle = idle + unseen * ~empty * fraction(target - by_queue, highest - by_queue)[blocks]
-    # What NVML saw busy is taken first from where the host most likely just waited for the GPU.
-    waits_for_gpu = (samples.activity == Activity.READING_VALUES) | samples.just_after
+    # If NVML saw less idle time, remove the excess first from samples where the host probably waited for the GPU.
+    waits_for_gpu = (samples.activity == Activity.READING_VALUES) | samples.after_long_call
     for doubtful in (unseen * waits_for_gpu, unseen, launching, seconds * waits_for_gpu, seconds):
         doubtful = np.minimum(doubtful, idle)
         idle = idle - doubtful * fraction(total(idle) - target, total(doubtful))[blocks]

@@ -1,4 +1,4 @@
-"""Where a process stood when its recording ended, and whether it was getting anywhere."""
+"""Which line a process was on when its recording ended, and whether it was making progress."""
 
 import re
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _SLOW_BY_NATURE = re.compile(
 class LastPosition:
     stack: int
     activity: Activity
-    share: float  # of the time looked at that it spent on this line
+    share: float  # of the examined time, spent on this line
     may_wait_for_peers: bool
     blocked_by_gpu: bool  # inside one call, while its GPU has work that does not end
     gpu_has_work: bool
@@ -38,7 +38,7 @@ def last_progress(samples: Samples) -> float:
 
 
 def last_activity(samples: Samples) -> float:
-    """A loop that calls no model and no optimizer shows no progress, and is still known to run."""
+    """A loop that calls no model and no optimizer records no progress, but the samples show that it runs."""
     loop = samples.phases.spans(Phase.STEADY) if samples.phases.steps is None else []
     return max([last_progress(samples), *(end for _, end in loop)])
 

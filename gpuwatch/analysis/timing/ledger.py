@@ -1,4 +1,4 @@
-"""Each GPU's account: its time split into busy and idle, and the idle part by cause."""
+"""The ledger splits each GPU's time into busy and idle, and the idle time by cause."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +9,6 @@ from gpuwatch.analysis import causes
 from gpuwatch.analysis.gpus.gpu import Gpu
 from gpuwatch.analysis.timing.activities import LAUNCHING, Activity, runs_the_model
 from gpuwatch.analysis.timing.cpu_budget import Cores
-from gpuwatch.analysis.timing.idle_time import bit
 from gpuwatch.analysis.timing.phases import lasting_recompiles
 from gpuwatch.analysis.timing.samples import Samples
 from gpuwatch.recording.facts import CPU, LaunchBlocking
@@ -22,7 +21,7 @@ _CODE = {cause: number for number, cause in enumerate(CAUSES)}
 
 @dataclass(eq=False)
 class Ledger:
-    """A GPU whose queue was sampled. Each array has a value for each of the samples' samples."""
+    """The ledger of a GPU whose queue was sampled. Each array has a value for each sample."""
 
     gpu: Gpu
     samples: Samples
@@ -56,7 +55,7 @@ class Ledger:
 
     @cached_property
     def shares(self) -> dict[str, float]:
-        """Of steady time, BUSY among them."""
+        """Each cause's share of steady training, including BUSY."""
         steady = self.samples.steady
         total = float(self.samples.seconds[steady].sum(dtype=np.float64))
         idle = {
@@ -86,10 +85,10 @@ def make_ledger(gpu: Gpu, samples: Samples, idle: np.ndarray, waiting: np.ndarra
     relabel(launching & (launches_block(samples) | (samples.table["flags"] & ANOMALY_DETECTION > 0)), causes.DEBUG_MODE)
     relabel(samples.stack < 0, causes.UNEXPLAINED)
     relabel(_another_gpu_works(samples, gpu), causes.OTHER_GPU)
-    # A rank that waits in NCCL reads busy, so the wait comes out of busy and idle time alike.
+    # A GPU that waits in NCCL looks busy, so the wait is subtracted from both busy and idle time.
     waiting = np.zeros_like(idle) if waiting is None else np.minimum(waiting, samples.seconds)
     idle = idle * (1 - waiting / np.maximum(samples.seconds, 1e-9))
-    # The garbage of a save or a compile is part of its cost.
+    # Garbage collection during a save or a compilation counts as part of that.
     collecting = np.minimum(samples.collecting, idle) * ~np.isin(activity, (Activity.SAVING, Activity.COMPILING))
     return Ledger(gpu, samples, idle - collecting, cause, collecting, waiting)
 
@@ -128,7 +127,7 @@ def _leaves_a_call_that_recompiles(samples: Samples) -> np.ndarray:
 
 
 def _prepares_a_save(samples: Samples) -> np.ndarray:
-    """Copies to the host, in a call of the user's that also saves and that is not the loop itself."""
+    """Finds copies to the host inside a user's function that also saves, unless it contains the training loop."""
     process = samples.process
 
     def functions(stack: int) -> list[tuple[str, str]]:
@@ -143,4 +142,4 @@ def _prepares_a_save(samples: Samples) -> np.ndarray:
 def _another_gpu_works(samples: Samples, gpu: Gpu) -> np.ndarray:
     own = gpu.seen_by[samples.process]
     others = [index for index in samples.process.calls.work_by_device if index >= 0 and index != own]
-    return np.any([bit(samples, "asked", i) & ~bit(samples, "empty", i) for i in others] or [False], axis=0)
+    return np.any([samples.queue_checked(i) & ~samples.queue_empty(i) for i in others] or [False], axis=0)

@@ -15,7 +15,7 @@ _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.Gener
 
 
 class Loops:
-    """A loop does the run's work if it steps an optimizer or calls a module on a GPU."""
+    """A working loop is one that steps an optimizer or calls a module on a GPU."""
 
     def __init__(self, process: Process) -> None:
         self._sources = process.code.texts
@@ -46,17 +46,14 @@ def _only_iterates(frames: tuple[Frame, ...]) -> bool:
 
 @lru_cache(maxsize=64)
 def _loops_by_line(source: str) -> tuple[dict[int, range], dict[int, range]]:
-    """The lines of the innermost loop: for each line in a loop, and for each line that draws from an iterator."""
+    """The lines of the innermost loop: for each line in a loop, and for each line that fetches from an iterator."""
     innermost: dict[int, range] = {}
     fetching: dict[int, range] = {}
-    for loop in ast.walk(syntax.parse(source)):  # outer loops first, so the innermost has the last word
+    for loop in ast.walk(syntax.parse(source)):  # outer loops first, so that inner ones overwrite them
         if isinstance(loop, _LOOPS):
             lines = range(loop.lineno, (loop.end_lineno or loop.lineno) + 1)
-            checksum_facts = [
-                node.lineno for node in ast.walk(loop) if isinstance(node, ast.Call) and syntax.callee(node) == "next"
-            ]
+            calls = (node for node in ast.walk(loop) if isinstance(node, ast.Call))
+            next_calls = [call.lineno for call in calls if syntax.callee(call) == "next"]
             innermost |= dict.fromkeys(lines, lines)
-            fetching |= dict.fromkeys(
-                [*checksum_facts, loop.lineno] if isinstance(loop, ast.For) else checksum_facts, lines
-            )
+            fetching |= dict.fromkeys([*next_calls, loop.lineno] if isinstance(loop, ast.For) else next_calls, lines)
     return innermost, fetching

@@ -1,4 +1,4 @@
-"""Steady throughput, from totals: a median would hide a stall that comes once an epoch."""
+"""The throughput of steady training. It uses totals, because a median would hide a stall that comes once an epoch."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ _MOST_SPEEDUP = 50
 
 
 def speedup_without(share: float) -> float:
-    """How many times as fast a run becomes when that share of its time goes."""
+    """How many times as fast a run becomes when that share of its time is removed."""
     return 1 / max(1 - share, 1 / _MOST_SPEEDUP)
 
 
@@ -45,7 +45,7 @@ def find_pace(samples: Samples, ranks: int) -> Pace | None:
         return float(np.diff(events.count_at(steps.times[[first, -1]]))[0]) / total
 
     forwards = max(process.events.of("forward") or process.events.of("no-grad"), key=per_step, default=None)
-    rows = _rows_per_step(process, per_step, forwards)
+    rows = _samples_per_step(process, per_step, forwards)
     return Pace(
         unit=phases.unit,
         steps=total,
@@ -58,8 +58,8 @@ def find_pace(samples: Samples, ranks: int) -> Pace | None:
     )
 
 
-def _rows_per_step(process: Process, per_step: Callable[[Events], float], forwards: Events | None) -> int | None:
-    """By the loader that feeds the steps, or else by the model's input."""
+def _samples_per_step(process: Process, per_step: Callable[[Events], float], forwards: Events | None) -> int | None:
+    """Taken from the batch size of the DataLoader that feeds the steps, or else from the model's input."""
     batches = max(process.events.of("batch"), key=per_step, default=None)
     if batches and per_step(batches) >= 0.5 and (size := process.facts.by_id(Loader)[batches.series.owner].batch_size):
         return size * max(round(per_step(batches)), 1)
@@ -76,7 +76,7 @@ def _first_steady_mark(elapsed: np.ndarray) -> int:
 
 
 def _queue_filled(samples: Samples, steps: Events, first: int) -> int:
-    """The mark from which the host was held to the GPU's pace. Before it, marks come as fast as the host can launch."""
+    """The first step at which the GPU set the pace. Until its queue is full, the host runs ahead of it."""
     table = samples.table
     asked = samples.steady & (table["asked"] > 0)
     periods = np.diff(steps.times[first:]) / np.diff(steps.counts[first:])

@@ -1,4 +1,4 @@
-"""Finds a process's steps, and parts its steady training from start-up, evaluation and the wind-down."""
+"""Finds a process's steps, and separates its steady training from start-up, evaluation and the wind-down."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -82,7 +82,7 @@ def find_phases(process: Process, job_seconds: float, hung_since: float | None =
         (Phase.STEADY, [(start, end)]),
         (Phase.WIND_DOWN, [(end, job_seconds)]),
         (Phase.EVALUATION, _evaluations(process, steps, start)),
-        (Phase.START_UP, _first_times(process, steps) + _between_cells(process)),
+        (Phase.START_UP, _one_time_costs(process, steps) + _between_cells(process)),
         (Phase.HUNG, [] if hung_since is None else [(hung_since, job_seconds)]),
         (Phase.EARLIER, [(0, process.since)]),
     ]
@@ -97,11 +97,11 @@ def find_phases(process: Process, job_seconds: float, hung_since: float | None =
 
 
 def _steps(process: Process) -> Events | None:
-    """The best series to count in: the user's marks, else an optimizer's steps, a model's calls, or batches."""
+    """The events that count as steps: the user's marks, or else an optimizer's steps, a model's calls, or batches."""
     choices = [process.events.of(kind) for kind in ("marked", "step", "forward", "no-grad", "batch")]
     ranked = [sorted(choice, key=lambda events: -events.total) for choice in choices if choice]
     enough = next((choice for choice in ranked if sum(e.total for e in choice) >= FEWEST_STEPS), None)
-    # A captured step runs in Python only while it is warmed up and captured, and from then on as replays.
+    # A step in a CUDA graph runs in Python only during warm-up and capture. After that, each replay is a step.
     for replays in process.events.of("replay"):
         if not ranked or replays.count_at(ranked[0][0].times[-1]) < replays.total / 2:
             return replays
@@ -109,7 +109,7 @@ def _steps(process: Process) -> Events | None:
         return None
     # A few optimizer steps of many accumulated batches are still the steps.
     best, *others = enough if enough and ranked[0][0].total <= WARM_UP_STEPS else ranked[0]
-    # Optimizers that take turns mark the same steps. One that takes over in a later stage marks new ones.
+    # Optimizers that alternate share the same steps. One that takes over in a later stage adds new steps.
     stages = [best]
     for other in others:
         if all(other.times[-1] < stage.times[0] or other.times[0] > stage.times[-1] for stage in stages):
@@ -145,14 +145,14 @@ def _loop_span(process: Process, steps: Events | None) -> Span | None:
 
 
 def _latest_stall(process: Process, steps: Events | None, last_step: float) -> float:
-    """A loop that was cut off was still running up to the cut, unless it had been silent for unusually long."""
+    """A loop that was cut off was still running up to the cut, unless its last step was unusually long ago."""
     if steps is None or len(steps.times) < 2:
         return last_step
     return process.end if process.end - last_step <= steps.longest_gap else last_step
 
 
 def _evaluations(process: Process, steps: Events | None, start: float) -> list[Span]:
-    """Runs of calls without gradients between two steps. Those in most steps, a teacher's say, are training."""
+    """Spans of calls without gradients between two steps. Calls in most steps, as of a teacher model, are training."""
     if steps is None or steps.series.kind in ("no-grad", "batch"):
         return []
     spans = []
@@ -172,8 +172,8 @@ def _evaluations(process: Process, steps: Events | None, start: float) -> list[S
     return spans
 
 
-def _first_times(process: Process, steps: Events | None) -> list[Span]:
-    """What is slow only once, whenever it comes: a loader's first batch, a first compile, shapes that settle."""
+def _one_time_costs(process: Process, steps: Events | None) -> list[Span]:
+    """What is slow only once, at any time: a loader's first batch, a first compilation, or a few early recompiles."""
     spans = []
     batches = {events.series.owner: events for events in process.events.of("batch")}
     for epochs in process.events.of("epoch"):

@@ -32,13 +32,13 @@ class Lateness:
 
 @dataclass(eq=False)
 class Waits:
-    """One delay shows in every kind of collective that follows it, so these hold the most, and not the sum."""
+    """One delay shows in every kind of collective that follows it, so these hold the maximum and not the sum."""
 
     waiting: dict[Process, np.ndarray] = field(default_factory=dict)  # seconds, for each of a rank's samples
     late: dict[Process, Lateness] = field(default_factory=dict)
 
     def share(self, samples: Samples) -> float:
-        """Of steady training."""
+        """The share of steady training in which this rank waited."""
         waited = self.waiting.get(samples.process)
         return 0.0 if waited is None else float(waited[samples.steady].sum() / samples.seconds[samples.steady].sum())
 
@@ -46,7 +46,7 @@ class Waits:
 def find_waits(samples: dict[Process, Samples], idle: dict[Process, np.ndarray]) -> Waits:
     """`idle` has the seconds in which a rank's GPU had nothing queued, where that was measured.
 
-    A host that arrives last while its GPU still has work holds nobody up. So only its idle time counts, and the time
+    A host that arrives last while its GPU still has work delays nobody. So only its idle time counts, and the time
     in which it evaluates while another rank does not.
     """
     collectives: dict[tuple[str, str], dict[Process, Events]] = defaultdict(dict)
@@ -61,7 +61,7 @@ def find_waits(samples: dict[Process, Samples], idle: dict[Process, np.ndarray])
 
 
 class _Collectives:
-    """One kind of collective in one group. Each array has a value for each collective that some rank has a mark of."""
+    """One kind of collective in one group. Each array has a value for each collective that some rank recorded."""
 
     def __init__(self, arrivals: dict[Process, Events], phases: Phases) -> None:
         self._arrivals = arrivals
@@ -69,11 +69,11 @@ class _Collectives:
         for events in arrivals.values():
             recorded[events.counts[events.counts < len(recorded)]] = True
         self._numbers = numbers = np.flatnonzero(recorded).astype(np.int32)
-        # Where a mark was thinned out, its recorded neighbours bound it, and only a certain wait is counted.
-        self.full, self.last_comer = np.full(len(numbers), -np.inf), np.zeros_like(numbers)
+        # Not every arrival is recorded. A missing one lies between its neighbours, and only a sure wait is counted.
+        self.full, self.last_rank = np.full(len(numbers), -np.inf), np.zeros_like(numbers)
         for index, events in enumerate(arrivals.values()):
             not_before = events.times[np.maximum(np.searchsorted(events.counts, numbers, "right") - 1, 0)]
-            self.last_comer[not_before > self.full] = index
+            self.last_rank[not_before > self.full] = index
             self.full = np.maximum(self.full, not_before)
         loop_start = min((start for start, _ in phases.spans(Phase.STEADY)), default=np.inf)
         self.previous = np.concatenate([np.minimum(self.full[:1], loop_start), self.full[:-1]])
@@ -94,29 +94,29 @@ def _add_collectives(
     collectives = _Collectives(arrivals, samples[processes[0]].phases)
     evaluates_least = min((samples[process].phases for process in processes), key=lambda p: p.seconds(Phase.EVALUATION))
     density = np.ones(len(collectives.full))
-    for index in np.unique(collectives.last_comer[collectives.delayed]).tolist():
-        process, rows = processes[index], collectives.delayed & (collectives.last_comer == index)
+    for index in np.unique(collectives.last_rank[collectives.delayed]).tolist():
+        process, rows = processes[index], collectives.delayed & (collectives.last_rank == index)
         late = Lateness(collectives.previous[rows], collectives.full[rows], collectives.delays[rows])
         if process in idle:
-            density[rows] = _share_in_vain(late, samples[process], idle[process], evaluates_least)
+            density[rows] = _wasted_share(late, samples[process], idle[process], evaluates_least)
         late = Lateness(late.starts, late.ends, late.delays * density[rows])
         waits.late[process] = max(waits.late.get(process, late), late, key=lambda each: each.seconds)
     for index, process in enumerate(processes):
-        if (rows := collectives.delayed & (collectives.last_comer != index)).any():
+        if (rows := collectives.delayed & (collectives.last_rank != index)).any():
             starts, ends = collectives.arrival_of(process)[rows], collectives.full[rows]
             seconds = _waited(samples[process], idle.get(process), starts, ends, density[rows])
             waits.waiting[process] = np.maximum(waits.waiting.get(process, seconds), seconds)
 
 
-def _share_in_vain(late: Lateness, samples: Samples, idle: np.ndarray, peer: Phases) -> np.ndarray:
-    """Of each delay: how much of it the late rank's GPU did none of the work that the ranks have in common."""
+def _wasted_share(late: Lateness, samples: Samples, idle: np.ndarray, peer: Phases) -> np.ndarray:
+    """The share of each delay in which the late rank's GPU did none of the work that all ranks share."""
     own, peers = (phases.between(Phase.EVALUATION, late.starts, late.ends) for phases in (samples.phases, peer))
     idled = samples.sum_between(idle, late.starts, late.ends)
     # A long pause that made nobody wait at its own collective must not explain the delays at other ones.
-    in_vain = np.minimum(idled, late.delays + _BETWEEN_SAMPLES) + np.clip(own - peers, 0, late.delays)
+    wasted = np.minimum(idled, late.delays + _BETWEEN_SAMPLES) + np.clip(own - peers, 0, late.delays)
     # Summed over several collectives, since a step may be shorter than the time between two samples.
     blocks = (late.ends // _BLOCK_SECONDS).astype(np.int64).clip(0)
-    return np.clip(np.bincount(blocks, in_vain)[blocks] / np.bincount(blocks, late.delays)[blocks], 0, 1)
+    return np.clip(np.bincount(blocks, wasted)[blocks] / np.bincount(blocks, late.delays)[blocks], 0, 1)
 
 
 def _waited(
@@ -125,6 +125,6 @@ def _waited(
     seconds = samples.overlap(starts, ends, density)
     if idle is None:
         return seconds
-    # A GPU with nothing to do, in a collective that a peer has not reached, waits whatever that peer's GPU does.
+    # An idle GPU in a collective that another rank has not reached is waiting, even if that rank's GPU is busy.
     blocked = np.minimum(samples.overlap(starts, ends), idle) * (samples.activity == Activity.COMMUNICATION)
     return np.maximum(seconds, blocked)

@@ -1,4 +1,4 @@
-"""A process's samples, each with the time that it stands for, its phase and what the host was doing."""
+"""A process's samples, each with the time that it covers, its phase and what the host was doing."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -17,46 +17,55 @@ from gpuwatch.recording.format import ANOTHER_THREAD_SAVES, STACK_SAMPLES
 K = TypeVar("K", bound=Hashable)
 
 GIL_HELD = 0.0035  # Python hands the GIL over after 5 ms, so a sample this late found it in use
-VERY_LATE = 0.02  # and one this late was kept out by a long call into C
+VERY_LATE = 0.02  # and one this late was delayed by a long C call
 _SHORTEST_SECONDS, _FEWEST_SAMPLES, _LONGEST_GAP = 1.0, 30, 5.0
 
 
 class Samples:
-    """Each array has a value for each sample. A sample stands for the time since the one before."""
+    """Each array has a value for each sample. A sample covers the time since the one before."""
 
     def __init__(self, process: Process, phases: Phases) -> None:
         self.process, self.phases = process, phases
         self.table = process.tables[STACK_SAMPLES]
         self.time, self.late, self.stack = self.table["time"], self.table["late"], self.table["stack"]
         self.edges = np.maximum.accumulate(np.concatenate([self.time[:1], self.time]))
-        # A longer gap is a part of the recording that was lost, and no sample can speak for it.
+        # A longer gap is a part of the recording that was lost, so no sample covers it.
         self.seconds = np.minimum(np.diff(self.edges), self.late + _LONGEST_GAP).astype(np.float32)
         middles = self.time - self.seconds / 2
         self.phase, self.in_loop = phases.at(middles), phases.in_loop(middles)
         self.steady, self.evaluating = self.phase == Phase.STEADY, self.phase == Phase.EVALUATION
 
         kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE
-        follows_a_line, loops = np.zeros(len(kinds), bool), Loops(process)
+        may_follow_long_call, loops = np.zeros(len(kinds), bool), Loops(process)
         self._fetching_lines: dict[int, Frame] = {}
         for stack in np.flatnonzero(np.bincount(self.stack[self.stack >= 0])).tolist():
             frames = process.stacks.frames(stack)
             kinds[stack] = on_time, _ = classify(frames)
-            follows_a_line[stack] = _may_follow_a_long_call(frames, on_time)
+            may_follow_long_call[stack] = _may_follow_a_long_call(frames, on_time)
             if on_time == Activity.COPYING and copies_to_host(frames[-1]) and loops.repeats_in_a_step(frames[-1]):
                 kinds[stack] = Activity.READING_VALUES
             elif on_time in (Activity.OTHER_PYTHON, Activity.FORWARD) and (line := loops.fetching_line(frames)):
                 kinds[stack], self._fetching_lines[stack] = Activity.DATA_LOADING, line
-                follows_a_line[stack] &= frames[-1].entering and frames[-2] == line
+                may_follow_long_call[stack] &= frames[-1].entering and frames[-2] == line
         self.activity = kinds[self.stack, (self.late > GIL_HELD).astype(np.int8)]
-        self.just_after = (self.late > VERY_LATE) & follows_a_line[self.stack]
-        self.activity[self.just_after] = Activity.OTHER_PYTHON
+        self.after_long_call = (self.late > VERY_LATE) & may_follow_long_call[self.stack]
+        self.activity[self.after_long_call] = Activity.OTHER_PYTHON
         self.another_thread_saves = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
         self.activity[self.another_thread_saves] = Activity.SAVING
         collections = process.tables["collections"]
         self.collecting = self.overlap(collections["time"], collections["time"] + collections["seconds"])
 
+    def queue_checked(self, device: int) -> np.ndarray:
+        return self._is_set_for(device, "asked")
+
+    def queue_empty(self, device: int) -> np.ndarray:
+        return self._is_set_for(device, "empty")
+
+    def _is_set_for(self, device: int, column: str) -> np.ndarray:
+        return (self.table[column].astype(np.int64) >> min(device, 62) & 1).astype(bool)
+
     def overlap(self, starts: np.ndarray, ends: np.ndarray, density: np.ndarray | float = 1.0) -> np.ndarray:
-        """The seconds of each sample's time that lie in these intervals, which are in order and apart."""
+        """The seconds of each sample's time that lie in these intervals, which are sorted and do not overlap."""
         if not len(starts) or not len(self.time):
             return np.zeros(len(self.time), np.float32)
         totals = np.cumsum((ends - starts) * density)
@@ -94,7 +103,7 @@ class Samples:
 
     @property
     def in_own_iterator(self) -> np.ndarray:
-        """Whether a sample found the loop fetching a batch from something that is no DataLoader."""
+        """Whether a sample found the loop fetching a batch from something that is not a DataLoader."""
         return np.isin(self.stack, list(self._fetching_lines))
 
     def calling_frame(self, stack: int) -> Frame | None:
@@ -106,7 +115,7 @@ class Samples:
         return {int(node) - 1: float(totals[node]) for node in np.flatnonzero(totals > 0)}
 
     def rank_by(self, weights: np.ndarray, key: Callable[[int], K | None]) -> list[tuple[K, float]]:
-        """Adds up the weights by what `key` makes of each stack, heaviest first."""
+        """Adds up the weights by the `key` of each stack, heaviest first."""
         totals: dict[K, float] = defaultdict(float)
         for stack, seconds in self.by_stack(weights).items():
             if (name := key(stack)) is not None:
@@ -116,7 +125,7 @@ class Samples:
     def hot_lines(
         self, weights: np.ndarray, pick: Callable[[int], Frame | None] | None = None
     ) -> list[tuple[Frame, float]]:
-        """The user's lines, heaviest first. A line's frames, which differ by expression, count as its heaviest."""
+        """The user's lines, heaviest first. Where a line has several expressions, the heaviest represents it."""
         lines: dict[tuple[str, int], tuple[Frame, float]] = {}
         for frame, seconds in self.rank_by(weights, pick or self.process.stacks.user_frame):
             first, total = lines.get(frame.place, (frame, 0.0))
@@ -138,10 +147,10 @@ class Samples:
 
 
 def _may_follow_a_long_call(stack: tuple[Frame, ...], activity: Activity) -> bool:
-    """Neither launching a kernel nor entering a function holds the GIL for long, so what did has just ended.
+    """A long C call delays the next sample, which then finds the host launching a kernel or entering a function.
 
-    A waiting sample gets the GIL at the very next call. One that woke deeper in a library was not kept out by the
-    user's code, but by that library or by a machine with no core to spare.
+    Neither holds the GIL for long, so the time belongs to the call before. A sample that lands deeper in a library was
+    not delayed by the user's code, but by that library or by a machine with no free core.
     """
-    blameless = activity in LAUNCHING or (stack[-1].entering and activity == Activity.OTHER_PYTHON)
-    return blameless and any(frame.user for frame in stack[-2:])
+    is_quick = activity in LAUNCHING or (stack[-1].entering and activity == Activity.OTHER_PYTHON)
+    return is_quick and any(frame.user for frame in stack[-2:])

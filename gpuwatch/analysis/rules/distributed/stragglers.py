@@ -6,15 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuwatch.analysis import causes, words
-from gpuwatch.analysis.rules import (
-    Family,
-    Finding,
-    Findings,
-    MeasuredRun,
-    Process,
-    Rule,
-    thresholds,
-)
+from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Process, Rule, thresholds
 from gpuwatch.analysis.rules.helpers import gpus_used, ids, quote_line, ranks_named
 from gpuwatch.analysis.rules.stalls import find_scope, find_stall
 from gpuwatch.analysis.timing.activities import LAUNCHING, Activity
@@ -26,9 +18,9 @@ from gpuwatch.recording.facts import COLLECTIVE, AllReduceTiming, Frame
 _AT_ONCE = 0.75
 _EVEN_OUT = "Give every rank the same amount of work: equal batch sizes and similar sequence lengths."
 _SHARE_EVALUATION = "Give every rank an equal share of the evaluation and gather the results, or evaluate less often."
-_DO_LESS_ALONE = "Every rank waits for what one does alone. Do it less often, or in another thread or process."
+_DO_LESS_ALONE = "All ranks wait for work that only one does. Do it less often, or in another thread or process."
 _FIXES = {
-    Activity.DATA_LOADING: "Speed up that rank's data loading, or share the slow samples out evenly.",
+    Activity.DATA_LOADING: "Speed up that rank's data loading, or spread the slow samples evenly over the ranks.",
     Activity.SAVING: "Save less often, or in the background with `torch.distributed.checkpoint.async_save`.",
 }
 
@@ -53,7 +45,7 @@ def _what_only_it_did(run: MeasuredRun, late: Process, other: Process) -> np.nda
 
 
 def _merge_with_its_stall(late: Finding, findings: list[Finding]) -> list[Finding]:
-    """A stall that most ranks have at once is common to them. On a few, or on each in turn, it makes stragglers."""
+    """If most ranks stall at the same time, the stall is the finding. Otherwise it is the cause of the straggler."""
     stall = next((f for f in findings if f is not late and f.share and f.location == late.location), None)
     if stall is None:
         return findings
@@ -69,9 +61,9 @@ def _merge_with_its_stall(late: Finding, findings: list[Finding]) -> list[Findin
 @Rule("straggler", Family.DISTRIBUTED, needs=(sources.COLLECTIVES,), merge=_merge_with_its_stall)
 def straggler(run: MeasuredRun) -> Findings:
     """Cause: one rank does something that the others do not.
-    Proof: ranks waited 15% of the time, over three collectives or more. The line is the one that took the late rank
-    longer than the others.
-    Fix: do it less often, or off the training thread.
+    Proof: other ranks waited for at least 15% of the time, in three or more collectives. The finding names the line on
+    which the late rank spent more time than the others.
+    Fix: do that work less often, or outside the training thread.
     """
     waits = run.waits
     totals = {process: lateness.seconds for process, lateness in waits.late.items()}
@@ -85,15 +77,13 @@ def straggler(run: MeasuredRun) -> Findings:
         if (scope := find_scope(run.samples[p], lost, thresholds.FEWEST_DELAYS))
     }
     waiting = [process for process in scopes if process is not late or len(culprits) > 1]
-    if (
-        not set(waiting) - {late}
-        or sum(len(waits.late[process].delays) for process in culprits) < thresholds.FEWEST_DELAYS
-    ):
+    delays = sum(len(waits.late[process].delays) for process in culprits)
+    if not set(waiting) - {late} or delays < thresholds.FEWEST_DELAYS:
         return
     scope = max(scopes.values(), key=lambda each: each.share)
     samples = run.samples[late]
     weights = _what_only_it_did(run, late, next(process for process in waiting if process is not late))
-    # A rank that is late only in its model's own work may just have had a slower turn on a shared CPU.
+    # A rank that is late only in its model's own work may just have got less time on a shared CPU.
     evaluates = weights[samples.evaluating].sum() > weights.sum() / 2
     in_model = not evaluates and float(weights[~np.isin(samples.activity, LAUNCHING)].sum()) < totals[late] / 3
     always_the_same = totals[late] >= 0.8 * sum(totals.values())
@@ -141,23 +131,23 @@ def _how_late(run: MeasuredRun, late: Process, lines: list[tuple[Frame, float]])
 
 @Rule(causes.COMMUNICATION_BOUND, Family.DISTRIBUTED, needs=(sources.COLLECTIVES,))
 def communication_bound(run: MeasuredRun) -> Findings:
-    """Cause: the ranks arrive together, and traffic still holds them up.
-    Proof: by DDP's own timers, a fifth of the step is all-reduce that compute does not hide; or the GPU is idle inside
-    collectives. It needs real GPUs.
-    Fix: a larger batch, accumulation, compression, or faster links.
+    """Cause: the ranks reach each collective together, but the communication itself takes long.
+    Proof: DDP's own timers show that a fifth of each step is all-reduce that does not overlap with compute, or the GPU
+    is idle inside collectives. This needs real GPUs.
+    Fix: use a larger batch, gradient accumulation, gradient compression, or faster links.
     """
     ranks = list(run.job.ranks.values())
     if not ranks or not run.ledgers:  # traffic between CPUs says nothing of what it would be between GPUs
         return
     fix = (
-        "Exchange less for each unit of compute: a larger batch, gradient accumulation under `no_sync()`, or "
+        "Communicate less for the same compute: use a larger batch, gradient accumulation under `no_sync()`, or "
         "`bf16_compress_hook`. Check the links with `nvidia-smi topo -m` and `NCCL_DEBUG=INFO`."
     )
     if stall := find_stall(run, causes.COMMUNICATION_BOUND):
         facts = ["Time spent waiting for a late rank is not counted in this."]
         yield stall.finding("blocked in collectives", facts, f"Call this collective less often. {fix}")
         return
-    # In each pass the rank that arrives last waits for nobody, so its figure is the traffic's alone.
+    # In each pass the rank that arrives last waits for nobody, so its time is pure communication.
     passes = list(zip(*(rank.facts.all(AllReduceTiming) for rank in ranks), strict=False))
     if not passes:
         return
@@ -172,8 +162,8 @@ def communication_bound(run: MeasuredRun) -> Findings:
         title="The ranks arrive together, and the all-reduce of gradients still holds them up for "
         f"{words.percent(share)} of each step.",
         evidence=[
-            f"By DDP's own timers, {words.duration(exposed)} of each {words.duration(period)} step is traffic "
-            f"that no compute hides, for {words.size(passes[-1][0].gradient_bytes)} of gradients.",
+            f"By DDP's own timers, {words.duration(exposed)} of each {words.duration(period)} step is communication "
+            f"that does not overlap with compute, for {words.size(passes[-1][0].gradient_bytes)} of gradients.",
             "NVML counts that time as busy, and so does the ledger.",
         ],
         fix=fix,

@@ -19,9 +19,10 @@ from gpuwatch.recording.facts import Frame, Loader
 
 _NEEDS = (sources.LOADERS, sources.CPU_USE)
 _IDLE_WORKER, _BUSY_WORKER = 0.1, 0.6
+_SAMPLE_AT_ONCE = "Generate all the indices of an epoch at once. More workers cannot help."
 _PREPARE_AHEAD = (
     "Prepare the batches ahead of the loop, in other processes: "
-    "raise the iterator's own number of workers, or move its code into a dataset for a DataLoader that has some."
+    "give the iterator more workers if it has any, or move its code into a dataset for a DataLoader with workers."
 )
 
 
@@ -77,10 +78,10 @@ class _Advice(NamedTuple):
 
 @Rule(causes.INPUT_STARVED, Family.TIMING, needs=_NEEDS, gives_way_to=(causes.CPU_LIMITED,))
 def input_starved(run: MeasuredRun) -> Findings:
-    """Cause: the GPU waits for a batch. The finding tells apart: no workers, busy workers, workers that get no core,
-    workers that wait on storage, and a slow sampler.
-    Proof: idle inside a DataLoader after its first batch, or inside any iterator that the training loop draws from.
-    Fix: the `num_workers` that the measured load and the available cores call for. (diff)
+    """Cause: the GPU waits for a batch. The finding says why: there are no workers, the workers are busy, they get no
+    CPU core, they wait for storage, or the sampler is slow.
+    Proof: the GPU is idle while the training loop is inside a DataLoader (after its first batch) or another iterator.
+    Fix: set `num_workers` to the number that fits the measured load and the available cores. (diff)
     """
     if (stall := find_stall(run, causes.INPUT_STARVED)) is None:
         return
@@ -115,24 +116,26 @@ def _with_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
     lines = _lines_inside(stall, stall.weights)
     if sum(seconds for _, seconds in lines) > stall.weights.sum() / 2:
         fact = f"The sampler runs in the training thread, at {quote_line(stall.process, lines[0][0])}."
-        return _Advice(f"the `{loader.sampler}`", [fact], "Draw an epoch's indices at once. Workers cannot help.", [])
+        return _Advice(f"the `{loader.sampler}`", [fact], _SAMPLE_AT_ONCE, [])
     load, facts = cores.worker_load, []
     if load is not None:
         facts.append(f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(load)} of a core.")
     if load is None or load >= _BUSY_WORKER:
         state, most = "cannot keep up" if load is None else "are all busy", cores.for_workers
-        besides = f"Make an item of `{loader.dataset}` cheaper: decode once and cache, or augment on the GPU."
+        besides = (
+            f"Make each sample of `{loader.dataset}` faster to load: decode once and cache, or augment on the GPU."
+        )
     elif load >= _IDLE_WORKER and cores.worker_runnable >= _BUSY_WORKER:
         state, most = "do not get the cores that they need", loader.workers
-        facts.append(f"Yet they were ready to run at {words.percent(cores.worker_runnable)} of the polls.")
-        besides = "Look in `top` for other programs on this job's cores, and in the workers for threads of their own."
+        facts.append(f"Yet they were ready to run {words.percent(cores.worker_runnable)} of the time.")
+        besides = "Use `top` to see whether other programs use this job's cores, or the workers start many threads."
     else:
         # Workers that only wait need no core of their own.
         state, most = "themselves wait, on storage or the network", 4 * math.ceil(cores.available)
         besides = "To shorten the wait itself, copy the data to a local disk, or pack small files into shards."
         if cores.worker_on_disk or cores.worker_reads:
             facts.append(
-                f"They were in a disk wait at {words.percent(cores.worker_on_disk)} of the polls, and read "
+                f"They waited for the disk {words.percent(cores.worker_on_disk)} of the time, and read "
                 f"{words.size(cores.worker_reads)} a second."
             )
     epochs, batches = (_count(stall.process, loader, kind) for kind in ("epoch", "batch"))
@@ -145,14 +148,14 @@ def _with_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
 
 
 def _more_workers(process: Process, loader: Loader, workers: int) -> tuple[str, list[edits.Edit]]:
-    """No diff where it alone would break the training."""
+    """There is no diff if adding workers would break the training without other changes."""
     where, changes = change_loader(process, loader, num_workers=workers)
     if loader.yields_gpu_tensors and not loader.workers:
         return f"Have `{loader.dataset}` return CPU tensors, since a worker cannot use CUDA. Then pass {where}.", []
     if loader.iterable and not any("get_worker_info" in text for text in process.code.texts.values()):
         return (
             f"Every worker iterates the whole of an iterable dataset, so first make sure that `{loader.dataset}` "
-            f"shares out its items by `get_worker_info()`. Then pass {where}.",
+            f"splits its samples between workers with `get_worker_info()`. Then pass {where}.",
             [],
         )
     return f"Pass {where}.", changes
@@ -178,8 +181,8 @@ def _rebuilding(process: Process, loader: Loader) -> str | None:
 @Rule(causes.WORKER_RESPAWN, Family.TIMING, needs=_NEEDS)
 def worker_respawn(run: MeasuredRun) -> Findings:
     """Cause: each epoch starts new workers.
-    Proof: idle in a loader between one epoch's last batch and the next one's first.
-    Fix: `persistent_workers=True`. (diff)
+    Proof: the GPU is idle in a DataLoader between the last batch of one epoch and the first batch of the next.
+    Fix: pass `persistent_workers=True`. (diff)
     """
     stall = find_stall(run, causes.WORKER_RESPAWN, occasions=1)
     if stall is None or (loader := _awaited_loader(stall)) is None:
@@ -202,10 +205,10 @@ def worker_respawn(run: MeasuredRun) -> Findings:
 
 @Rule(causes.CPU_LIMITED, Family.TIMING, needs=_NEEDS)
 def cpu_limited(run: MeasuredRun) -> Findings:
-    """Cause: workers or threads want more cores than affinity or the cgroup quota allows.
-    Proof: idle in a loader, or in your own code with more torch threads than cores, while 80% of those cores are in
-    use.
-    Fix: more cores, or less CPU work.
+    """Cause: the workers or threads need more cores than CPU affinity or the cgroup quota allows.
+    Proof: at least 80% of those cores are in use, and the GPU is idle in a DataLoader, or in your own code while torch
+    has more threads than cores.
+    Fix: give the job more cores, or do less work on the CPU.
     """
     if (stall := find_stall(run, causes.CPU_LIMITED)) is None:
         return

@@ -1,4 +1,4 @@
-"""The GPU waits while the host is busy elsewhere: in the user's Python, a save, the compiler or the collector."""
+"""The GPU waits while the host is busy elsewhere: in the user's Python, a save, a compilation or the GC."""
 
 import math
 import re
@@ -22,19 +22,17 @@ _FAIR_SAVING_SHARE = 0.02
 @Rule(causes.HOST_WORK, Family.TIMING)
 def host_work(run: MeasuredRun) -> Findings:
     """Cause: metrics, logging, plotting or a CPU optimizer between steps.
-    Proof: idle under your own line. Tensor operations count if their module is on the CPU, or if they are outside the
-    model and one line of them takes 2 ms for each pass.
-    Fix: less often, on the GPU, or in another process.
+    Proof: the GPU is idle while one of your own lines runs. Tensor operations count if their module is on the CPU, or
+    if they are outside the model and their line takes at least 2 ms for each forward pass.
+    Fix: do this work less often, on the GPU, or in another process.
     """
     if (stall := find_stall(run, causes.HOST_WORK)) is None:
         return
     process, samples, frame, facts = stall.process, stall.samples, stall.frame, stall.other_lines()
     location, line = stall.location, process.code.line_of(frame) if frame else ""
-    if frame and stall.share_in(samples.just_after) > 0.5:
+    if frame and stall.share_in(samples.after_long_call) > 0.5:
         location, line = _line_before(stall) or (location, line)
-        facts.append(
-            "The sample was kept out by a long call that holds the GIL, so the line is the one before where it woke."
-        )
+        facts.append("A long call held the GIL and delayed the next sample, so this is the line before that sample's.")
     if process.events.has_cpu_optimizer and stall.share_in(samples.activity == Activity.OPTIMIZER) > 0.5:
         what, fix = "stepping an optimizer on the CPU", "Keep the optimizer's parameters on the GPU if they fit."
     elif "empty_cache(" in line:
@@ -60,9 +58,11 @@ def _caller_and_callee(stall: Stall) -> Iterator[str]:
 
 
 def _line_before(stall: Stall) -> tuple[Location, str] | None:
-    """If the sample woke in the first statement of a function, what held it up came before the call."""
+    """The statement before the sampled one. For the first statement of a function, it is the one before the call."""
     process = stall.process
-    stacks = stall.samples.by_stack(stall.weights * stall.samples.just_after) or stall.samples.by_stack(stall.weights)
+    stacks = stall.samples.by_stack(stall.weights * stall.samples.after_long_call) or stall.samples.by_stack(
+        stall.weights
+    )
     for each in reversed(process.stacks.user_frames(max(stacks, key=stacks.__getitem__))):
         statement = None if each.entering else syntax.statement_at(process, each)
         if before := statement and syntax.statement_before(statement):
@@ -73,8 +73,8 @@ def _line_before(stall: Stall) -> tuple[Location, str] | None:
 @Rule(causes.CHECKPOINT_STALL, Family.TIMING)
 def checkpoint_stall(run: MeasuredRun) -> Findings:
     """Cause: saving too often, in the loop or in a thread that holds the GIL.
-    Proof: idle inside repeated saves, or in the copies of a function that saves. The final save is wind-down.
-    Fix: the interval that would cost 2%, or an asynchronous save.
+    Proof: the GPU is idle during repeated saves, or during copies in a function that saves. The final save is ignored.
+    Fix: save at the interval that would cost 2% of the time, or save asynchronously.
     """
     if (stall := find_stall(run, causes.CHECKPOINT_STALL)) is None:
         return
@@ -108,8 +108,9 @@ def _two_digits(number: float) -> float:
 @Rule(causes.RECOMPILING, Family.TIMING)
 def recompiling(run: MeasuredRun) -> Findings:
     """Cause: torch.compile compiles the same code again and again, or records a CUDA graph for each new shape.
-    Proof: idle in three or more recompiles or recordings that do not settle early, with Dynamo's reason.
-    Fix: fixed shapes, `dynamic=True`, or a tensor in place of a changing number.
+    Proof: the GPU is idle during three or more recompiles or recordings that do not stop early in the run. The finding
+    quotes Dynamo's reason.
+    Fix: use fixed shapes or `dynamic=True`, or pass a changing number as a tensor.
     """
     stall = find_stall(run, causes.RECOMPILING)
     if stall is None or not (recompiles := lasting_recompiles(stall.process, stall.samples.phases.steps)):
@@ -129,7 +130,7 @@ def recompiling(run: MeasuredRun) -> Findings:
         fix = "Pad the inputs to a few fixed shapes, or compile with `dynamic=True`."
     else:
         fix = (
-            "Keep what that guard names the same from call to call: "
+            "Keep the value in Dynamo's reason the same in every call: "
             "pass a changing number as a tensor, or move it out of the compiled code."
         )
     fact = f"It recompiled {words.times(len(recompiles))}. Dynamo's latest reason: {words.code(reason, 200)}."
@@ -143,8 +144,8 @@ def _seconds_in(compiles: list[Compile]) -> float:
 @Rule(causes.GC_PAUSE, Family.TIMING)
 def gc_pause(run: MeasuredRun) -> Findings:
     """Cause: Python's garbage collector.
-    Proof: idle inside timed collections, on three occasions or more.
-    Fix: remove `gc.collect()` from the loop, or `gc.freeze()`.
+    Proof: the GPU is idle during garbage collection, on three or more occasions.
+    Fix: remove `gc.collect()` from the loop, or call `gc.freeze()`.
     """
     if (stall := find_stall(run, causes.GC_PAUSE, occasions=3)) is None:
         return
@@ -155,7 +156,7 @@ def gc_pause(run: MeasuredRun) -> Findings:
         fix = f"Remove `gc.collect()` at {asked_at} from the loop, or run it rarely."
     else:
         fix = (
-            "Call `gc.freeze()` once the data is loaded, so that the collector stops walking it, "
+            "Call `gc.freeze()` once the data is loaded, so that the collector stops scanning it, "
             "or raise `gc.set_threshold`."
         )
     yield stall.finding("inside Python's garbage collector", [fact], fix, asked_at, at_the_line=bool(asked_at))

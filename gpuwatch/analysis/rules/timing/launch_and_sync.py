@@ -1,4 +1,4 @@
-"""The host works for the GPU, but too slowly: it launches, reads and copies."""
+"""The GPU waits because the host is too slow at launching kernels, reading values or copying tensors."""
 
 from gpuwatch.analysis import causes, words
 from gpuwatch.analysis.rules import Family, Findings, MeasuredRun, Rule
@@ -17,9 +17,9 @@ _WORTH_FUSING = 0.15
 
 @Rule(causes.HOST_SYNC, Family.TIMING)
 def host_sync(run: MeasuredRun) -> Findings:
-    """Cause: many blocking reads a step: `.item()`, `.tolist()`, `float(x)`, `if x`, or `.cpu()` in an inner loop.
-    Proof: idle at the reads themselves. During one long read the queue is full, so that is no finding.
-    Fix: reduce on the GPU and read once.
+    """Cause: many blocking reads in each step: `.item()`, `.tolist()`, `float(x)`, `if x`, or `.cpu()` in a loop.
+    Proof: the GPU is idle at the reads themselves. One long read is not reported, because the GPU is busy during it.
+    Fix: reduce the values on the GPU and read the result once.
     """
     if (stall := find_stall(run, causes.HOST_SYNC)) is None:
         return
@@ -37,8 +37,8 @@ def host_sync(run: MeasuredRun) -> Findings:
 @Rule(causes.SLOW_COPY, Family.TIMING)
 def slow_copy(run: MeasuredRun) -> Findings:
     """Cause: blocking copies between the host and the GPU.
-    Proof: idle inside `.to()`, `.cuda()` or `.cpu()`.
-    Fix: `pin_memory=True` and `non_blocking=True`. (diff)
+    Proof: the GPU is idle inside `.to()`, `.cuda()` or `.cpu()`.
+    Fix: use `pin_memory=True` and `non_blocking=True`. (diff)
     """
     if (stall := find_stall(run, causes.SLOW_COPY)) is None:
         return
@@ -67,8 +67,8 @@ def slow_copy(run: MeasuredRun) -> Findings:
 @Rule(causes.LAUNCH_BOUND, Family.TIMING, needs=(sources.MODULES,))
 def launch_bound(run: MeasuredRun) -> Findings:
     """Cause: kernels finish faster than Python launches them.
-    Proof: idle spread through forward, backward and the optimizer. The finding names the modules.
-    Fix: a larger batch, or `torch.compile(mode="reduce-overhead")`. The estimate is a ceiling.
+    Proof: the idle time is spread over forward, backward and the optimizer. The finding names the modules.
+    Fix: use a larger batch, or `torch.compile(mode="reduce-overhead")`. The estimated speed-up is an upper limit.
     """
     if (stall := find_stall(run, causes.LAUNCH_BOUND)) is None:
         return
@@ -99,11 +99,11 @@ def launch_bound(run: MeasuredRun) -> Findings:
 
 def _how_to_launch_less(stall: Stall) -> str:
     process, room = stall.process, max(int(1 / max(stall.ledger.shares[causes.BUSY], 0.05)), 2)
-    larger = f"Raise the batch size: up to about {room} times as large should take little longer a step."
+    larger = f"Raise the batch size: a batch up to about {room} times as large should make a step only a little slower."
     if any(wrapper.calls and wrapper.device_ids[1:] for wrapper in data_parallels(process)):
         return (
             f"{larger} Or use `DistributedDataParallel`: "
-            "DataParallel copies the model at every call, and its replicas share one GIL to launch with."
+            "DataParallel copies the model at every call, and its replicas share one GIL."
         )
     if process.calls.some_compiled:
         return f'{larger} Or launch fewer kernels by compiling with `mode="reduce-overhead"` and removing graph breaks.'
@@ -113,7 +113,8 @@ def _how_to_launch_less(stall: Stall) -> str:
 @Rule(causes.DEBUG_MODE, Family.TIMING)
 def debug_mode(run: MeasuredRun) -> Findings:
     """Cause: anomaly detection or `CUDA_LAUNCH_BLOCKING`.
-    Proof: idle in the model's own work while one is on. The variable counts as it was when CUDA started.
+    Proof: the GPU is idle in the model's own work while one of them is on. What counts for the variable is its value
+    when CUDA started.
     Fix: switch it off.
     """
     if (stall := find_stall(run, causes.DEBUG_MODE)) is None:
