@@ -17,7 +17,7 @@ demo: $(VENV)/.installed
 	$(BIN)/gpuwatch demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(TESTS)
 
 # One at a time, since these tests measure time.
 test-cuda: $(CUDA_VENV)/.installed

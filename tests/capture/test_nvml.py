@@ -1,4 +1,4 @@
-"""The NVML adapter against an H100's readings, and against cards that lack counters."""
+"""The NVML adapter against an H100's readings, and against GPUs that lack counters."""
 
 import pynvml
 import pytest
@@ -23,10 +23,10 @@ def open_nvml():
 
 
 def test_an_h100s_counters_come_back_as_they_were(open_nvml):
-    card = NvmlDevice(0)
-    nvml, _ = open_nvml(Machine([card]))
+    gpu = NvmlDevice(0)
+    nvml, _ = open_nvml(Machine([gpu]))
     for _, *readings in read_trace("slow_dataset")["nvml"]:
-        card.percent, card.memory, card.watts, card.clock, card.reasons = readings
+        gpu.percent, gpu.memory, gpu.watts, gpu.clock, gpu.reasons = readings
         assert list(nvml.counters(0)) == [*readings, None]
 
 
@@ -49,7 +49,7 @@ def test_nothing_new_is_no_error(open_nvml):
     assert (nvml.samples(0), missing) == ([], [])
 
 
-def test_a_counter_that_a_card_lacks_is_none_and_is_named_once(open_nvml):
+def test_a_counter_that_a_gpu_lacks_is_none_and_is_named_once(open_nvml):
     lacking = ["nvmlDeviceGetUtilizationRates", "nvmlDeviceGetSamples", "nvmlDeviceGetComputeRunningProcesses"]
     nvml, missing = open_nvml(Machine([NvmlDevice(0, mig=True, errors=dict.fromkeys(lacking, LACKING))]))
     for _ in range(2):
@@ -64,7 +64,7 @@ def test_a_counter_that_a_card_lacks_is_none_and_is_named_once(open_nvml):
 
 
 def test_windows_gives_no_memory_for_a_process(open_nvml):
-    nvml, _ = open_nvml(Machine([NvmlDevice(0, tenants=[(7, None)])]))
+    nvml, _ = open_nvml(Machine([NvmlDevice(0, processes=[(7, None)])]))
     assert nvml.processes(0) == {7: [None]}
 
 

@@ -67,7 +67,7 @@ def test_the_sources_that_remain_still_find_their_faults(lab):
     ("sabotage", "missing"),
     [
         ("import gpuwatch.capture.modules.call_sites as calls; calls._work = None", "Module calls"),
-        ("import gpuwatch.capture.stack_sampler as probe; probe._current_frames = None", "Stack samples"),
+        ("import gpuwatch.capture.stack_sampler as sampler; sampler._current_frames = None", "Stack samples"),
     ],
     ids=["hook", "sampler"],
 )

@@ -74,6 +74,7 @@ train(2.2)
     assert ((lab.folder / "checkpoint").read_bytes(), run.diagnosis.pace.seconds > 2) == (b"", True)
 
 
+@pytest.mark.realtime
 def test_a_disk_that_is_full_for_a_while_loses_nothing(lab):
     source = """
 import resource
@@ -123,6 +124,7 @@ print(late, len(list(__import__("pathlib").Path().rglob("*.summary"))))
     assert lab.command(sys.executable, lab.write(TRAIN + source)).stdout == "[] 1\n"
 
 
+@pytest.mark.realtime
 def test_a_fork_waits_until_no_background_thread_holds_a_lock(lab):
     source = """
     import threading

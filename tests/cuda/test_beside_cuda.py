@@ -57,7 +57,7 @@ for _ in range(15):
     assert (run.codes, "gpuwatch" in run.stderr) == ([0], False), run.stderr
 
 
-def test_the_queue_is_probed_again_after_a_capture_that_could_not_begin(lab):
+def test_the_queue_is_sampled_again_after_a_capture_that_could_not_begin(lab):
     source = """
 graph = torch.cuda.CUDAGraph()
 try:
@@ -159,10 +159,10 @@ import sys
 if "gpuwatch.selftest.checks" in sys.orig_argv:
     import torch
     from gpuwatch.capture.cuda import driver as cuda_driver
-    from gpuwatch.capture.cuda import stream_poller as queues
+    from gpuwatch.capture.cuda import stream_poller
     from gpuwatch.analysis.timing import ledger
-    ledger.Account.shares = {"busy": 0.5}
-    queues.Queues._is_capturing = lambda self: False
+    ledger.Ledger.shares = {"busy": 0.5}
+    stream_poller.StreamPoller._is_capturing = lambda self: False
     cuda_driver.CudaDriver.is_capturing = lambda self, stream: False
     cuda_driver._RELAXED_CAPTURE_MODE = 0
 """

@@ -6,6 +6,8 @@ import gpuwatch
 from sim_gpu import truth
 from support.cases import CASES, mistake, read_cases
 
+pytestmark = pytest.mark.realtime
+
 
 def run_case(lab, name, fixed):
     case = read_cases()[name]

@@ -60,7 +60,7 @@ def test_a_rank_that_spins_on_a_full_queue_hangs_and_is_stopped_in_time(lab, kee
     assert not lab.command("pgrep", "-f", script).stdout
 
 
-@pytest.mark.parametrize("stream", ["torch.cuda.current_stream()", "torch.cuda.Stream()"], ids=["probed", "unseen"])
+@pytest.mark.parametrize("stream", ["torch.cuda.current_stream()", "torch.cuda.Stream()"], ids=["sampled", "unseen"])
 def test_waiting_for_a_gpu_that_computes_is_no_hang(lab, stream):
     source = f"""
     from support.kernels import kernel

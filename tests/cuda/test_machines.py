@@ -23,7 +23,7 @@ def infos(run):
     return [finding.id for finding in run.diagnosis.findings if finding.severity == "info"]
 
 
-def test_hidden_cards_are_shown_and_never_blamed(lab):
+def test_hidden_gpus_are_shown_and_never_blamed(lab):
     run = lab.run(TRAIN.format("", "'cuda'"), gpus=3, env={"CUDA_VISIBLE_DEVICES": "2"})
     assert run.diagnosis.findings == []
     assert [(gpu.label, gpu.card_index, gpu.state) for gpu in run.diagnosis.devices] == [
@@ -56,13 +56,13 @@ def test_readings_follow_the_uuid_under_any_order(lab):
 
 
 def test_cuda_and_nvidia_smi_disagree(lab):
-    machine = Machine([NvmlDevice(1, "Slow card"), NvmlDevice(0, "Fast card")])
+    machine = Machine([NvmlDevice(1, "Slow GPU"), NvmlDevice(0, "Fast GPU")])
     run = lab.run(TRAIN.format("", "'cuda:0'"), machine=machine)
-    run.only("device-order", says=["`cuda:0` is nvidia-smi's GPU 1", "Fast card", "PCI_BUS_ID"])
+    run.only("device-order", says=["`cuda:0` is nvidia-smi's GPU 1", "Fast GPU", "PCI_BUS_ID"])
 
 
 def test_gpus_that_others_hold_are_not_free(lab):
-    machine = Machine([NvmlDevice(0), NvmlDevice(1, percent=97, tenants=[(4_000_000, 30_000)])])
+    machine = Machine([NvmlDevice(0), NvmlDevice(1, percent=97, processes=[(4_000_000, 30_000)])])
     run = lab.run(TRAIN.format("time.sleep(0.5)", "'cuda'"), machine=machine)
     assert run.is_healthy()
     assert sorted(infos(run)) == ["not-parallelized", "other-process"]
@@ -70,11 +70,11 @@ def test_gpus_that_others_hold_are_not_free(lab):
 
 
 def test_our_own_context_under_a_hosts_pid_is_no_stranger(lab):
-    run = lab.run(TRAIN.format("", "'cuda'"), gpus=1, machine=Machine([NvmlDevice(0, tenants=[(4_000_000, 530)])]))
+    run = lab.run(TRAIN.format("", "'cuda'"), gpus=1, machine=Machine([NvmlDevice(0, processes=[(4_000_000, 530)])]))
     assert run.diagnosis.findings == []
 
 
-def test_a_model_that_needs_several_cards_is_not_told_to_use_ddp(lab):
+def test_a_model_that_needs_several_gpus_is_not_told_to_use_ddp(lab):
     source = """
     front, back = mlp().to(0), mlp().to(1); optimizer = sgd(front, back)
     ballast = [torch.empty(3 << 29, device=index) for index in range(2)]
@@ -145,9 +145,9 @@ def test_a_neighbour_is_blamed_only_if_it_works(lab, neighbour, by_process):
     ids=["mps-server", "desktop", "desktop-with-no-account"],
 )
 def test_the_mps_server_and_desktop_programs_are_no_neighbours(lab, listed):
-    tenants = [(4_000_000, 530), (4_000_001, 30)]
-    cards = [NvmlDevice(0, percent=100, tenants=tenants, **listed), NvmlDevice(1, tenants=tenants[1:], **listed)]
-    run = lab.run(STEPS, machine=Machine(cards))
+    processes = [(4_000_000, 530), (4_000_001, 30)]
+    gpus = [NvmlDevice(0, percent=100, processes=processes, **listed), NvmlDevice(1, processes=processes[1:], **listed)]
+    run = lab.run(STEPS, machine=Machine(gpus))
     assert [(finding.id, finding.severity) for finding in run.diagnosis.findings] == [("not-parallelized", "warning")]
 
 

@@ -107,8 +107,8 @@ def test_a_hot_gpu_is_measured_against_its_peer(lab):
 def test_each_gpu_is_read_by_one_rank(lab):
     run = lab.run(script("for _ in range(20):\n    step(0.05)"), ranks=2)
     readings = [log.tables["readings"] for log in read_run(run.path)]
-    for card in range(2):
-        first, second = sorted((table["time"][table["nvml_index"] == card] for table in readings), key=len)
+    for index in range(2):
+        first, second = sorted((table["time"][table["nvml_index"] == index] for table in readings), key=len)
         assert len(second) > 2
         assert not len(first) or first.min() > second.max()  # it may take over once the other has ended
 

@@ -1,7 +1,11 @@
 """Real frameworks that wait for their data, and the diffs that cure them."""
 
+import pytest
+
 from support.frameworks import LIGHTNING, TRAINER
 from support.machine import Machine
+
+pytestmark = pytest.mark.realtime
 
 
 def test_trainer_starved_of_input(lab):

@@ -8,6 +8,8 @@ import pytest
 from gpuwatch.analysis.compare import compare
 from support.machine import Machine, NvmlDevice
 
+pytestmark = pytest.mark.realtime
+
 START = """
 import functools
 from torch.cuda import synchronize as drain
@@ -230,7 +232,7 @@ def test_saves_in_a_thread_that_holds_the_gil(timed):
             step(0.005)
     """
     run = timed(source)
-    # The loop's own lines get a part too, since a probe can slip in just as the GIL comes free.
+    # The loop's own lines get a part too, since a sample can slip in just as the GIL comes free.
     first = run.diagnosis.findings[0]
     assert (first.id, "torch.save" in run.line(first.location)) == ("checkpoint-stall", True)
     assert "another thread" in first.title
@@ -494,7 +496,7 @@ def test_the_copies_for_a_save_are_part_of_it(timed):
 
 
 @pytest.mark.parametrize(
-    ("card", "found"),
+    ("gpu", "found"),
     [
         (NvmlDevice(0, percent=100, clock=1500, reasons=0x4), []),
         (NvmlDevice(0, "GeForce", percent=100, clock=1700, top_clock=2100, reasons=0x20), []),
@@ -503,8 +505,8 @@ def test_the_copies_for_a_save_are_part_of_it(timed):
     ],
     ids=["power-cap", "below-a-top-clock-that-it-never-reaches", "one-thread", "large-matmul"],
 )
-def test_what_only_nvml_shows(timed, card, found):
-    assert timed(FULL, machine=Machine([card])).faults == found
+def test_what_only_nvml_shows(timed, gpu, found):
+    assert timed(FULL, machine=Machine([gpu])).faults == found
 
 
 def test_a_gpu_that_is_hot_from_the_start_gets_no_made_up_cost(timed):
@@ -515,11 +517,11 @@ def test_a_gpu_that_is_hot_from_the_start_gets_no_made_up_cost(timed):
 def test_a_gpu_that_gets_hot_is_measured_against_its_own_clock(timed):
     heat = """
     import pynvml
-    pynvml.nvmlDeviceGetClockInfo = lambda card, kind: 1350
-    pynvml.nvmlDeviceGetCurrentClocksEventReasons = lambda card: 0x20
+    pynvml.nvmlDeviceGetClockInfo = lambda gpu, kind: 1350
+    pynvml.nvmlDeviceGetCurrentClocksEventReasons = lambda gpu: 0x20
     """
-    card = NvmlDevice(0, "GeForce", percent=100, clock=1800, top_clock=2100)
-    finding = timed(FULL + textwrap.dedent(heat) + FULL, machine=Machine([card])).only("throttled", says=["1,800 MHz"])
+    gpu = NvmlDevice(0, "GeForce", percent=100, clock=1800, top_clock=2100)
+    finding = timed(FULL + textwrap.dedent(heat) + FULL, machine=Machine([gpu])).only("throttled", says=["1,800 MHz"])
     assert finding.share == pytest.approx(0.125, abs=0.04)
 
 

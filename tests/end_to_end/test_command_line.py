@@ -234,6 +234,7 @@ def test_a_terminal_still_works(lab):
     [("os.kill(os.getpid(), 9)", -9), ("import ctypes; ctypes.string_at(0)", -11), ("os._exit(5)", 5)],
     ids=["killed", "segfault", "exit"],
 )
+@pytest.mark.realtime
 def test_a_sudden_death_loses_at_most_two_seconds(lab, death, code):
     source = f"""
     import gpuwatch

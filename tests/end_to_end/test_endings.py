@@ -43,6 +43,7 @@ def stalled(tmp_path_factory):
     return {name: run.result() for name, run in runs.items()}
 
 
+@pytest.mark.realtime
 def test_what_stalls_and_what_only_takes_long(stalled):
     for name in ("lock", "worker", "timeout"):
         finding = stalled[name].diagnosis.findings[0]
@@ -106,6 +107,7 @@ def test_a_loaders_worker(lab):
     assert killed(lab, lab.write(source)).title == "A DataLoader worker of the script was ended by SIGKILL."
 
 
+@pytest.mark.realtime
 def test_a_signal_that_gpuwatch_passed_on_long_before_does_not_hide_a_kill(lab):
     source = "import signal\nsignal.signal(signal.SIGUSR1, lambda *_: None)\nos.kill(os.getppid(), signal.SIGUSR1)"
     assert killed(lab, lab.write(source + DIES.format("SIGKILL"))).title == "The script was ended by SIGKILL."
@@ -149,6 +151,7 @@ def test_a_plain_exit_code_and_one_that_is_caught(lab):
     assert (lab.findings("fixed")["outcome"], lab.findings("fixed")["crash"]) == ("finished", None)
 
 
+@pytest.mark.realtime
 def test_stop_after_leaves_a_job_that_saves_its_time(lab):
     source = """
 def save(*_):

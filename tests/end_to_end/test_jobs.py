@@ -80,13 +80,14 @@ with gpuwatch.watch() if "--watch" in sys.argv else contextlib.nullcontext():
     assert [ranks_of(lab.findings(folder)) for folder in folders] == [[("ranks 0-1", "finished")]] * 2
 
 
-def test_a_card_is_taken_over_from_a_rank_that_was_killed(tmp_path):
+def test_a_gpu_is_taken_over_from_a_rank_that_was_killed(tmp_path):
     recording_folder(tmp_path).mkdir()
-    assert claim(tmp_path, "card") and not take_over(tmp_path, "card", 5)
-    os.utime(recording_folder(tmp_path) / "card", (0, 0))
-    assert [take_over(tmp_path, "card", 5) for _ in range(2)] == [True, False]
+    assert claim(tmp_path, "gpu") and not take_over(tmp_path, "gpu", 5)
+    os.utime(recording_folder(tmp_path) / "gpu", (0, 0))
+    assert [take_over(tmp_path, "gpu", 5) for _ in range(2)] == [True, False]
 
 
+@pytest.mark.realtime
 def test_two_nodes_share_a_folder_and_survive_copying_and_loss(lab):
     script = lab.write(TRAIN + "train(30, lambda step: time.sleep(0.08 * (dist.get_rank() == 1)))")
     node = [*GPUWATCH, "run", "--run-id", "job7", "--", *torchrun(1), "--nnodes=2"]
@@ -134,6 +135,7 @@ train()
     assert any("restarted" in note for note in report["notes"])
 
 
+@pytest.mark.realtime
 def test_a_hang_shows_where_each_rank_stands_while_running_and_after_sigterm(lab):
     source = """
 def pause(step):
@@ -161,6 +163,7 @@ train(10, pause)
     assert not psutil.wait_procs(family, timeout=2)[1]
 
 
+@pytest.mark.realtime
 def test_a_long_evaluation_on_one_rank_is_no_hang(lab):
     source = """
 def pause(step):

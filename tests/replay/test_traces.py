@@ -9,11 +9,7 @@ import gpuwatch
 from gpuwatch.analysis.compare import compare
 from gpuwatch.recording.facts import GpuProcess, GpuProcessList
 from support.cases import CASES, read_cases
-from support.replay import START, TRACES, read_trace, replay
-
-NAMES = sorted(path.name.removesuffix(".json.gz") for path in TRACES.glob("*.json.gz"))
-FAULTY = [name for name in NAMES if f"{name}.fixed" in NAMES]
-HEALTHY = [name for name in NAMES if name not in FAULTY]
+from support.replay import FAULTY, HEALTHY, NAMES, START, read_trace, replay
 
 
 @pytest.fixture(scope="module")
@@ -99,10 +95,10 @@ def test_a_run_compared_with_itself_shows_no_gain(diagnose):
     assert comparison.headline == "No finding changed. Throughput is the same, within the noise."
 
 
-def test_an_idle_neighbour_leaves_the_busy_share_as_it_was(diagnose, tmp_path):
-    tenants = GpuProcessList(
+def test_another_process_that_is_idle_leaves_the_busy_share_as_it_was(diagnose, tmp_path):
+    processes = GpuProcessList(
         time=START, nvml_index=0, processes=[GpuProcess(1, 2 << 30, ours=True), GpuProcess(99, 1 << 29, ours=False)]
     )
-    diagnosis = gpuwatch.load(replay("slow_dataset", tmp_path, tenants)).diagnosis
+    diagnosis = gpuwatch.load(replay("slow_dataset", tmp_path, processes)).diagnosis
     assert diagnosis.devices[0].busy_share == diagnose("slow_dataset").devices[0].busy_share
     assert [(each.id, each.severity) for each in diagnosis.findings[1:]] == [("other-process", "info")]

@@ -7,13 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gpuwatch.analysis.causes import BUSY, EVALUATION, START_UP, UNEXPLAINED, WAITING_ON_PEERS, WIND_DOWN
 from gpuwatch.analysis.diagnosis import (
-    BUSY,
-    EVALUATION,
-    START_UP,
-    UNEXPLAINED,
-    WAITING_ON_PEERS,
-    WIND_DOWN,
     BusyChange,
     Cell,
     Comparison,
@@ -107,13 +102,14 @@ def timeline(bins: int = 240) -> Timeline:
 def gpu(index: int, idle: dict[str, float], **changes: Any) -> GpuSummary:
     busy = 1 - sum(idle.values())
     steady = {cause: share * 0.87 for cause, share in {BUSY: busy, **idle}.items()}
-    card = GpuSummary(
+    summary = GpuSummary(
         id=f"cuda:{index}",
         label=f"cuda:{index}",
         title=f"GPU {index}",
         host="node0",
         uuid=f"GPU-{index:08x}-1c9e-4b7a-9d52-6f3e8a1b2c4d",
         name="NVIDIA A100-SXM4-40GB",
+        cuda_index=index,
         card_index=index,
         state="working" if busy else "idle",
         memory_total=40 * 2**30,
@@ -125,7 +121,7 @@ def gpu(index: int, idle: dict[str, float], **changes: Any) -> GpuSummary:
         ledger={START_UP: 0.1, WIND_DOWN: 0.03, **steady},
         status=f"busy {busy:.0%}" if busy > 0.8 else f"idle {1 - busy:.0%}",
     )
-    return replace(card, **changes)
+    return replace(summary, **changes)
 
 
 def flame(cause: str, seconds: float, leaf: str = "__getitem__ (data.py:21)") -> FlameNode:
@@ -140,29 +136,31 @@ def flame(cause: str, seconds: float, leaf: str = "__getitem__ (data.py:21)") ->
     return FlameNode("all", seconds, cause, False, [fetch, step])
 
 
-def group(card: GpuSummary, bins: int = 240, **changes: Any) -> Group:
-    noise = random.Random(card.id)
+def group(summary: GpuSummary, bins: int = 240, **changes: Any) -> Group:
+    noise = random.Random(summary.id)
     steady = [STEADY[0] < time < STEADY[1] for time in timeline(bins).times]
     idle = {
         cause: [on * (share if share == 1 else share * noise.uniform(0.8, 1.2)) for on in steady]
-        for cause, share in (card.idle_by_cause or {}).items()
+        for cause, share in (summary.idle_by_cause or {}).items()
     }
     busy = [on * 100 * max(0, 1 - sum(shares[index] for shares in idle.values())) for index, on in enumerate(steady)]
-    cause, share = max((card.idle_by_cause or {}).items(), key=lambda entry: entry[1])
+    cause, share = max((summary.idle_by_cause or {}).items(), key=lambda entry: entry[1])
     track = Track(
         utilization=[None, None, *busy[2:]],
         utilization_low=[value * noise.uniform(0.8, 1) for value in busy],
-        memory=[(card.memory_peak or 0) / 2**20 * (1 if on else 0.1) for on in steady],
-        module_calls=[40 * (on and card.state == "working" and (i < 40 or i % 20 == 0)) for i, on in enumerate(steady)],
+        memory=[(summary.memory_peak or 0) / 2**20 * (1 if on else 0.1) for on in steady],
+        module_calls=[
+            40 * (on and summary.state == "working" and (i < 40 or i % 20 == 0)) for i, on in enumerate(steady)
+        ],
         idle=idle,
         stalls=[(22.0, 22.4, cause), (41.0, 41.3, cause)] if 0.2 < share < 1 else [],
     )
     row = Group(
-        title=card.title,
-        members=[card.id],
-        typical=card,
+        title=summary.title,
+        members=[summary.id],
+        typical=summary,
         track=track,
-        idle_flame=flame(cause, share * 52, f"work_of_{card.label} (data.py:21)"),
+        idle_flame=flame(cause, share * 52, f"work_of_{summary.label} (data.py:21)"),
         idle_modules=[HostLine("VAE.encoder.0", 0.04, "forward"), HostLine("VAE.decoder.1", 0.02, "forward")],
     )
     return replace(row, **changes)
@@ -192,8 +190,14 @@ def host_time() -> HostTime:
 
 def broken() -> Diagnosis:
     sentence = "DataParallel was bypassed: train.py:88 calls `model.module.encode()`, which runs on GPU 0 alone."
-    cards = [
-        gpu(0, {"input-starved": 0.3, UNEXPLAINED: 0.04}, sentence=STARVED.title + ".", finding=STARVED.id),
+    summaries = [
+        gpu(
+            0,
+            {"input-starved": 0.3, UNEXPLAINED: 0.04},
+            sentence=STARVED.title + ".",
+            finding=STARVED.id,
+            sentence_is_title=True,
+        ),
         gpu(1, {"wrapper-bypassed": 1.0}, sentence=sentence, finding=BYPASSED.id),
     ]
     return Diagnosis(
@@ -205,25 +209,33 @@ def broken() -> Diagnosis:
         virtual=False,
         headline="GPU 1 sat idle because train.py:88 bypasses `DataParallel`.",
         findings=[BYPASSED, STARVED],
-        devices=cards,
-        groups=[group(card) for card in cards],
+        devices=summaries,
+        groups=[group(summary) for summary in summaries],
         pace=PACE,
         module_map=module_map(["GPU 0", "GPU 1"], bypassed=True),
         timeline=timeline(),
         hosts=[Host(name="node0", facts=FACTS)],
-        not_measured=["SM activity: these cards have no GPM."],
+        not_measured=["SM activity: these GPUs have no GPM."],
     )
 
 
 def healthy() -> Diagnosis:
-    cards = [gpu(index, {UNEXPLAINED: 0.04 + index / 100}) for index in range(2)]
-    hidden = unmeasured(2, label="card:2", state="hidden", status="hidden", sentence="Left out by the mask.")
+    summaries = [gpu(index, {UNEXPLAINED: 0.04 + index / 100}) for index in range(2)]
+    hidden = unmeasured(
+        2,
+        label="card:2",
+        title="nvidia-smi's GPU 2",
+        cuda_index=None,
+        state="hidden",
+        status="hidden",
+        sentence="Left out by the mask.",
+    )
     return replace(
         broken(),
-        headline="Both GPUs were busy. Nothing to fix.",
+        headline="No fault found: both GPUs were busy.",
         findings=[],
-        devices=[*cards, hidden],
-        groups=[*map(group, cards), Group(title=hidden.title, members=[hidden.id], typical=hidden)],
+        devices=[*summaries, hidden],
+        groups=[*map(group, summaries), Group(title=hidden.title, members=[hidden.id], typical=hidden)],
         pace=replace(PACE, step_seconds=0.031),
         module_map=module_map(["GPU 0", "GPU 1"], bypassed=False),
     )
@@ -237,19 +249,25 @@ def unmeasured(index: int, **changes: Any) -> GpuSummary:
 def dry() -> Diagnosis:
     virtual = {"name": "Virtual GPU", "uuid": None, "card_index": None, "memory_total": None}
     sentence = broken().devices[1].sentence
-    cards = [
+    summaries = [
         unmeasured(0, status="all the work", memory_peak=90 * 2**20, **virtual),
         unmeasured(1, state="idle", status="no work", sentence=sentence, finding=BYPASSED.id, **virtual),
     ]
     groups = [
-        Group(title=card.title, members=[card.id], typical=card, track=Track(module_calls=real.track.module_calls))
-        for card, real in zip(cards, broken().groups, strict=True)
+        Group(
+            title=summary.title,
+            members=[summary.id],
+            typical=summary,
+            track=Track(module_calls=real.track.module_calls),
+        )
+        for summary, real in zip(summaries, broken().groups, strict=True)
     ]
     return replace(
         broken(),
         virtual=True,
+        notes=["This was a dry run on virtual GPUs."],
         findings=[replace(BYPASSED, share=None, evidence=BYPASSED.evidence[:1])],
-        devices=cards,
+        devices=summaries,
         groups=groups,
         host_time=host_time(),
         not_measured=["GPU time: this was a dry run."],
@@ -266,7 +284,7 @@ def crashed() -> Diagnosis:
         explains_crash=True,
     )
     message = "Caught RuntimeError in replica 1 on device 1.\nOriginal Traceback:\n  ...\n  ...\nExpected one device"
-    cards = [unmeasured(index, status="too short") for index in range(2)]
+    summaries = [unmeasured(index, status="too short") for index in range(2)]
     return replace(
         broken(),
         outcome="crashed",
@@ -275,10 +293,17 @@ def crashed() -> Diagnosis:
         notes=["Too short to judge timing."],
         findings=[finding],
         crash=Crash(kind="RuntimeError", message=message, location=BYPASS_LINE),
-        devices=cards,
-        groups=[Group(title=card.title, members=[card.id], typical=card) for card in cards],
+        devices=summaries,
+        groups=[Group(title=summary.title, members=[summary.id], typical=summary) for summary in summaries],
         pace=None,
         timeline=Timeline(),
+    )
+
+
+def hung() -> Diagnosis:
+    finding = replace(BYPASSED, id="hang", title="The script has stood still at train.py:88 for 40 s.", share=None)
+    return replace(
+        broken(), outcome="stopped", hung=True, headline=finding.title, headline_quotes="finding", findings=[finding]
     )
 
 
@@ -296,7 +321,7 @@ def cpu_only() -> Diagnosis:
 
 
 def many_ranks(ranks: int = 64, outliers: int = 1, bins: int = 240, layers: int = 3) -> Diagnosis:
-    def card(rank: int) -> GpuSummary:
+    def of_rank(rank: int) -> GpuSummary:
         late = rank < outliers
         idle = {"host-work" if late else WAITING_ON_PEERS: 0.35, EVALUATION: 0.02, UNEXPLAINED: 0.03}
         sentence = "Writes a plot at train.py:88 on every step." if late else "Waits for rank 0 at each all-reduce."
@@ -304,11 +329,11 @@ def many_ranks(ranks: int = 64, outliers: int = 1, bins: int = 240, layers: int 
         place = {"id": f"{host}/cuda:{rank % 8}", "host": host, "ranks": [rank], "title": f"{host} GPU {rank % 8}"}
         return gpu(rank % 8, idle, sentence=sentence, finding="straggler", **place)
 
-    cards = [card(rank) for rank in range(ranks)]
+    summaries = [of_rank(rank) for rank in range(ranks)]
     others = f"ranks {outliers}-{ranks - 1}"
-    groups = [group(late, bins, outlier=True) for late in cards[:outliers]]
-    members = [card.id for card in cards[outliers:]]
-    groups.append(group(cards[-1], bins, title=f"{len(members)} GPUs ({others})", members=members))
+    groups = [group(late, bins, outlier=True) for late in summaries[:outliers]]
+    members = [summary.id for summary in summaries[outliers:]]
+    groups.append(group(summaries[-1], bins, title=f"{len(members)} GPUs ({others})", members=members))
     straggler = replace(
         BYPASSED, id="straggler", title="Every rank waits for rank 0", devices=members, share=0.35, speedup=1.5
     )
@@ -317,7 +342,7 @@ def many_ranks(ranks: int = 64, outliers: int = 1, bins: int = 240, layers: int 
         command="torchrun --nnodes 8 --nproc-per-node 8 train.py",
         headline=f"{len(members)} GPUs spent 35% of their time waiting for rank 0.",
         findings=[straggler],
-        devices=cards,
+        devices=summaries,
         groups=groups,
         ranks=[
             RankRow(title="rank 0", state="finished", steps=620, waiting_share=0.0),
@@ -339,7 +364,7 @@ def hostile() -> Diagnosis:
     """Every text that comes from the user tries to be markup."""
     text, prose = HOSTILE, f"{HOSTILE} `<b>code | here</b>`"
     place = Location(text, 2, text, ((1, text), (2, text)))
-    card = gpu(0, {"host-work": 0.4}, title=text, host=text, name=text, uuid=text, status=text, sentence=prose)
+    summary = gpu(0, {"host-work": 0.4}, title=text, host=text, name=text, uuid=text, status=text, sentence=prose)
     stacks = FlameNode(text, 2, "host-work", True, [FlameNode(text, 1, "host-work", True)])
     lines = [HostLine(text, 0.5, "forward")]
     finding = replace(
@@ -353,8 +378,8 @@ def hostile() -> Diagnosis:
         notes=[prose],
         findings=[finding, finding],
         ignored=[text],
-        devices=[card],
-        groups=[group(card, idle_flame=stacks, idle_modules=lines)],
+        devices=[summary],
+        groups=[group(summary, idle_flame=stacks, idle_modules=lines)],
         crash=Crash(kind=text, message=text, location=place, rank=0),
         host_time=HostTime(activities={"forward": 1.0}, lines=lines, flame=stacks),
         ranks=[RankRow(title=text, state="crashed", activity=text, location=place)],
@@ -368,7 +393,7 @@ def empty() -> Diagnosis:
     return Diagnosis(command="true", started=1.8e9, seconds=0, outcome="running", virtual=False, headline="No data.")
 
 
-RUNS = {run.__name__: run for run in (broken, healthy, crashed, dry, cpu_only, many_ranks, hostile, empty)}
+RUNS = {run.__name__: run for run in (broken, healthy, crashed, hung, dry, cpu_only, many_ranks, hostile, empty)}
 
 
 def comparison(before: Diagnosis | None = None, after: Diagnosis | None = None, **changes: Any) -> Comparison:

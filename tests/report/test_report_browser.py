@@ -121,7 +121,7 @@ def test_64_ranks_fold_and_the_outlier_is_named(visit: Visit) -> None:
     expect(page.locator("#answer .gw-gpu")).to_have_count(2)
     expect(page.locator(".gw-outlier")).to_contain_text("outlier")
     expect(page.locator("#machine tbody tr:visible")).to_have_count(0)
-    page.get_by_text("64 cards").click()
+    page.get_by_text("64 GPUs").click()
     expect(page.locator("#machine tbody tr:visible")).to_have_count(64)
     assert not scrolls_sideways(page)
 

@@ -1,4 +1,6 @@
+import io
 import json
+import re
 import subprocess
 import sys
 
@@ -7,13 +9,19 @@ import sample_runs
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
+from gpuwatch.analysis.diagnose import diagnose
 from gpuwatch.analysis.diagnosis import Diagnosis
+from gpuwatch.analysis.recorded.job import Job
 from gpuwatch.printable import one_line
 from gpuwatch.report import wording
 from gpuwatch.report.formats.json import render_json
 from gpuwatch.report.formats.markdown import render_markdown
 from gpuwatch.report.formats.trace import render_trace
+from gpuwatch.report.html import render_html, render_inline
+from gpuwatch.report.terminal import print_verdict
+from support.builder import Builder
 
+CRASH = "The script crashed with RuntimeError"
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 
@@ -80,18 +88,40 @@ def test_markdown_shows_code_as_code() -> None:
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
+    ("name", "sections", "built_from_the_data"),
     [
-        ("dry", "the GPUs were virtual"),
-        ("crashed", "Expected one device"),
-        ("cpu_only", "backward 42%"),
-        ("many_ranks", "64 x NVIDIA A100"),
-        ("healthy", "Nothing to fix"),
-        ("empty", "still running"),
+        ("healthy", [], "| GPU 1 | busy 95% |"),
+        ("broken", [sample_runs.BYPASSED.title, sample_runs.STARVED.title], "**warning**, `input-starved`"),
+        ("dry", [sample_runs.BYPASSED.title, "Host time"], "2 x Virtual GPU"),
+        ("crashed", [CRASH, sample_runs.crashed().findings[0].title], "Expected one device\n```"),
+        ("cpu_only", [sample_runs.NO_DRIVER.title, "Host time"], "backward 42%, forward 31%"),
+        ("many_ranks", ["Every rank waits for rank 0"], "64 x NVIDIA A100"),
     ],
 )
-def test_markdown_of_each_kind_of_run(name: str, expected: str) -> None:
-    assert expected in render_markdown(sample_runs.RUNS[name]())
+def test_markdown_has_the_sections_of_each_kind_of_run(
+    name: str, sections: list[str], built_from_the_data: str
+) -> None:
+    text = render_markdown(sample_runs.RUNS[name]())
+    assert re.findall("^### (.*)", text, re.MULTILINE) == [*sections, "The machine"]
+    assert built_from_the_data in text
+    assert ("**Fix:**" in text) == (name != "healthy")
+
+
+def test_markdown_of_a_run_with_no_data_has_only_its_headline_and_its_state() -> None:
+    assert render_markdown(sample_runs.empty()) == "## gpuwatch: No data.\n\n`true` still running after 0 s.\n"
+
+
+def in_a_terminal(run: Diagnosis) -> str:
+    print_verdict(run, file := io.StringIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("render", [render_markdown, render_json, render_html, render_inline, in_a_terminal])
+@pytest.mark.parametrize("virtual_gpus", [0, 1])
+def test_every_format_says_once_that_a_run_was_a_dry_run(render, virtual_gpus: int) -> None:
+    """From a recording, since a made-up diagnosis would bring these words with it."""
+    recording = Builder(gpus=0, virtual_gpus=virtual_gpus).train(10).build()
+    assert render(diagnose(Job([recording]))).count("was a dry run") == virtual_gpus
 
 
 def test_users_text_adds_no_markdown_structure() -> None:

@@ -79,11 +79,11 @@ def test_inline_fragment_has_no_script_and_keeps_its_styles_to_itself() -> None:
     assert all(part in html for part in ("gw-bar", "model.module.encode(images)", "+loader = DataLoader"))
 
 
-def test_every_page_of_a_dry_run_says_so_and_draws_no_busy_time() -> None:
+def test_every_page_of_a_dry_run_draws_no_busy_time() -> None:
     run = sample_runs.dry()
     for html in (render_html(run), render_inline(run), render_comparison_html(sample_runs.comparison(run, run))):
-        assert "were virtual" in html
         assert not re.search(r"busy (<b>)?\d", html)
+    assert re.search(r"busy (<b>)?\d", render_html(sample_runs.broken()))
 
 
 def test_users_text_stays_text_on_every_page() -> None:

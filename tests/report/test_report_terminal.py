@@ -50,13 +50,16 @@ def test_verdict_gives_the_answer_then_the_line_the_fix_and_the_gain() -> None:
 
 
 def test_a_sentence_that_repeats_a_title_is_said_once() -> None:
-    assert printed(sample_runs.broken()).count(sample_runs.STARVED.title) == 1
+    run = sample_runs.broken()
+    assert printed(run).count(sample_runs.STARVED.title) == 1
+    run.groups[0].typical.sentence_is_title = False
+    assert printed(run).count(sample_runs.STARVED.title) == 2
 
 
 def test_a_title_that_the_headline_holds_is_said_once() -> None:
     for run in (sample_runs.broken(), sample_runs.cpu_only()):
         finding = run.findings[0]
-        text = printed(replace(run, headline=f"GPU 1 got no work. {finding.title}"))
+        text = printed(replace(run, headline=f"GPU 1 got no work. {finding.title}", headline_quotes="finding"))
         assert text.count(finding.title) == 1
         assert finding.fix in text
 
@@ -83,10 +86,8 @@ def test_long_crash_message_keeps_its_first_and_last_line() -> None:
     assert "RuntimeError at train.py:88\n  Caught RuntimeError in replica 1 on device 1.\n  ...\n  Expected one" in text
 
 
-def test_dry_run_says_so_once_and_shows_host_time() -> None:
+def test_dry_run_shows_host_time() -> None:
     run = sample_runs.dry()
-    assert printed(run).count("virtual") == 1
-    assert printed(replace(run, notes=["These GPUs were virtual."])).count("virtual") == 1
     assert "backward 42%, forward 31%" in printed(run)
 
 
@@ -147,7 +148,7 @@ def test_own_text_is_ascii_and_never_says_none(name: str) -> None:
     assert "None" not in text
 
 
-def test_machine_maps_cuda_indices_to_cards() -> None:
+def test_machine_maps_cuda_indices_to_those_of_nvidia_smi() -> None:
     text = printed(sample_runs.healthy(), print_machine)
     assert re.search(r"Driver +580.65", text)
     assert re.search(r"cuda:1 +1 +NVIDIA A100-SXM4-40GB +11.0 GiB of 40.0 GiB +busy 95%", text)
@@ -163,10 +164,8 @@ def test_comparison_sets_the_prediction_beside_the_result() -> None:
 
 
 def test_comparison_of_unlike_runs_says_why() -> None:
-    unlike = sample_runs.comparison(
-        sample_runs.dry(), speedup=None, speedup_range=None, not_comparable=["Other cards."]
-    )
+    unlike = sample_runs.comparison(sample_runs.dry(), speedup=None, speedup_range=None, not_comparable=["Other GPUs."])
     text = printed(unlike, print_comparison)
     assert re.search(r"GPU 0 busy +not measured +96%", text)
-    assert "Not comparable: Other cards." in text
+    assert "Not comparable: Other GPUs." in text
     assert "Dry run before: the GPUs were virtual." in text

@@ -16,9 +16,9 @@ ON_CUDA = [json.loads(line) for line in (CASES / "placement-on-cuda.jsonl").read
 def leaf_calls(run):
     """By rank and device. On CUDA they were counted for modules with no children."""
     counts = Counter()
-    for program in Job(read_run(run.path)).programs:
-        for call in (call for call in program.calls if call.work):
-            counts[program.rank, f"cuda:{call.site.device}" if call.site.device >= 0 else "cpu"] += call.count
+    for process in Job(read_run(run.path)).processes:
+        for call in (call for call in process.calls if call.work):
+            counts[process.rank, f"cuda:{call.site.device}" if call.site.device >= 0 else "cpu"] += call.count
     return counts
 
 

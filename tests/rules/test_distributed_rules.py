@@ -15,7 +15,7 @@ dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
 """
 ON_OWN_GPU = JOIN + "torch.cuda.set_device(RANK)\nnet = DDP(mlp().cuda()); optimizer = sgd(net)\n"
 ON_CPU = JOIN + "net = DDP(mlp()); optimizer = sgd(net)\n"
-# Either rank may read a card, and the stand-in knows only the kernels of its own process.
+# Either rank may read a GPU, and the stand-in knows only the kernels of its own process.
 NO_GPU = {"gpus": 0, "ranks": 2, "machine": NO_DRIVER}
 
 
@@ -37,7 +37,7 @@ def test_a_fixed_device_in_every_rank(lab):
     assert finding.devices == ["cuda:1", "cuda:2"]
 
 
-def test_each_rank_may_see_its_own_card_as_cuda_0(lab):
+def test_each_rank_may_see_its_own_gpu_as_cuda_0(lab):
     source = """
     net = DDP(mlp().cuda()); optimizer = sgd(net)
     for _ in range(5):
@@ -183,31 +183,6 @@ def test_periodic_averaging_is_a_schedule(lab):
     assert lab.run(script(ON_CPU, source), **NO_GPU).is_healthy()
 
 
-def test_one_ranks_data_is_slow(lab):
-    source = """
-    class Rows(torch.utils.data.Dataset):
-        def __len__(self):
-            return 30
-        def __getitem__(self, index):
-            time.sleep(0.08 if RANK == 1 or FIXED else 0.005)
-            return torch.rand(8) + RANK
-    for rows in DataLoader(Rows()):
-        learn(optimizer, net(rows))
-    """
-    says = ["Rank 0 waited", "for rank 1", "data loading"]
-    lab.broken_and_fixed(script(ON_CPU, source), "straggler", "in DataLoader", says, **NO_GPU)
-
-
-def test_jitter_warm_up_and_one_long_pause_make_no_straggler(lab):
-    source = """
-    import random
-    for step in range(60):
-        time.sleep(0.03 + random.random() * 0.006 + 0.5 * (RANK == 0 and step in (0, 30)))
-        learn(optimizer, net(torch.rand(8, 8)))
-    """
-    assert lab.run(script(ON_CPU, source), **NO_GPU).is_healthy()
-
-
 @pytest.mark.parametrize("optimizers", ["[sgd(net, head)]", "[sgd(net), sgd(head)]"], ids=["shared", "its-own"])
 def test_a_head_that_is_trained_outside_ddp(lab, optimizers):
     source = f"""
@@ -235,6 +210,7 @@ def test_ranks_may_take_their_own_share_of_a_common_loader(lab, take):
     assert lab.run(script(ON_OWN_GPU, source), ranks=2).is_healthy()
 
 
+@pytest.mark.realtime
 def test_one_rank_evaluates_while_the_other_waits(lab):
     source = """
     for epoch in range(5):

@@ -38,7 +38,7 @@ def test_an_idle_gpu_that_no_rule_explains_is_said_to_be_unexplained(lab):
     """
     diagnosis = lab.run(source, gpus=3).diagnosis
     assert diagnosis.findings == []
-    assert diagnosis.headline == "GPU 2 got no work, and no rule explains why."
+    assert diagnosis.headline == "GPU 2 got no work, and gpuwatch cannot tell why."
     assert "None of the 80 module calls" in diagnosis.devices[2].sentence
 
 
@@ -131,7 +131,7 @@ def test_the_mask_is_set_too_late(lab):
         (f"torch.cuda.is_available()\n{SET_MASK}\nimport subprocess; subprocess.run(['true'])", 1),
         ('torch.cuda.is_available()\nos.environ["CUDA_VISIBLE_DEVICES"] = "0"', 1),
     ],
-    ids=["in-time", "for-a-child", "same-cards"],
+    ids=["in-time", "for-a-child", "same-gpus"],
 )
 def test_a_mask_that_does_no_harm(lab, setup, gpus):
     assert lab.run(TRAIN.format(setup, "'cuda'"), gpus=gpus).is_healthy()
@@ -142,6 +142,7 @@ def test_a_cpu_build_beside_a_gpu(lab):
     assert run.only("cuda-unavailable", says=["CPU-only build"]).severity == "critical"
 
 
+@pytest.mark.realtime
 def test_a_dry_run_shows_host_time_and_claims_nothing_of_a_gpu(lab):
     source = """
     def fetch(rows):

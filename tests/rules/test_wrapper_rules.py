@@ -291,7 +291,7 @@ def test_sound_replicas(lab, init, forward):
 def test_another_error_in_a_replica_is_not_explained_away(lab):
     run = lab.run(REPLICA.format(top="", init="pass", forward="self.layer(x[:, :3])"))
     assert run.faults == []
-    assert "no rule explains why" in run.diagnosis.headline
+    assert "gpuwatch cannot tell why" in run.diagnosis.headline
     assert "x[:, :3]" in run.line(run.diagnosis.crash.location)
 
 

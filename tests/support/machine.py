@@ -15,7 +15,7 @@ class NvmlDevice:
     """`device` is the simulated GPU that it stands for. A function in `errors` raises that NVML code or exception."""
 
     device: int
-    name: str = "Test card"
+    name: str = "Test GPU"
     percent: int = 0
     memory: int = 530  # MiB
     total: int = 80_000
@@ -24,7 +24,7 @@ class NvmlDevice:
     top_clock: int = 1980
     reasons: int = 0
     sm_activity: float | None = None
-    tenants: list = field(default_factory=list)  # (pid, MiB)
+    processes: list = field(default_factory=list)  # (pid, MiB)
     desktop: list = field(default_factory=list)  # the PIDs of those that draw graphics
     names: dict = field(default_factory=dict)  # of programs, by PID
     use: dict | None = None  # percent by PID; None if the driver keeps no such account
@@ -36,7 +36,7 @@ class NvmlDevice:
 class Machine:
     """What a test wants to be different from the machine that it runs on."""
 
-    cards: list | None = None  # NVML's; by default the real library answers, which may be the simulated one
+    gpus: list | None = None  # NVML's; by default the real library answers, which may be the simulated one
     nvml_error: int | None = None  # with which nvmlInit fails
     driver_cuda: int = 13000
     torch_cuda: str | None = None
@@ -52,26 +52,26 @@ class Machine:
         cgroups.cpu_quota = lambda: self.quota
         if self.cores:
             os.sched_getaffinity = lambda pid: set(range(self.cores))
-        if self.cards is not None or self.nvml_error:
+        if self.gpus is not None or self.nvml_error:
             self.install_nvml()
 
     def install_nvml(self):
-        cards, started = self.cards or [], time.time()
+        gpus, started = self.gpus or [], time.time()
 
-        def samples(card, kind, since):
+        def samples(gpu, kind, since):
             stamps = [started + 0.2 * n for n in range(1, int((time.time() - started) / 0.2) + 1)]
             fresh = [stamp for stamp in stamps if int(stamp * 1e6) > since]
             if not fresh:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-            return 1, [sample(stamp, card.percent) for stamp in fresh]
+            return 1, [sample(stamp, gpu.percent) for stamp in fresh]
 
-        def use_by_process(card, since):
-            if card.use is None:
+        def use_by_process(gpu, since):
+            if gpu.use is None:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-            return [SimpleNamespace(pid=pid, smUtil=use, timeStamp=since + 1) for pid, use in card.use.items()]
+            return [SimpleNamespace(pid=pid, smUtil=use, timeStamp=since + 1) for pid, use in gpu.use.items()]
 
         def metrics(query):
-            query.metrics[0].value = cards[0].sm_activity
+            query.metrics[0].value = gpus[0].sm_activity
             return query
 
         def start():
@@ -83,31 +83,31 @@ class Machine:
             "nvmlShutdown": lambda: None,
             "nvmlSystemGetDriverVersion": lambda: "580.65",
             "nvmlSystemGetCudaDriverVersion": lambda: self.driver_cuda,
-            "nvmlDeviceGetCount": lambda: len(cards),
-            "nvmlDeviceGetHandleByIndex": cards.__getitem__,
-            "nvmlDeviceGetUUID": lambda card: f"GPU-5117ed00-0000-0000-0000-00000000000{card.device}",
-            "nvmlDeviceGetName": lambda card: card.name,
-            "nvmlDeviceGetMigMode": lambda card: [int(card.mig)] * 2,
-            "nvmlDeviceGetMemoryInfo": lambda card, version=None: SimpleNamespace(
-                total=card.total * MIB, used=(card.memory + 615 * (version is None)) * MIB
+            "nvmlDeviceGetCount": lambda: len(gpus),
+            "nvmlDeviceGetHandleByIndex": gpus.__getitem__,
+            "nvmlDeviceGetUUID": lambda gpu: f"GPU-5117ed00-0000-0000-0000-00000000000{gpu.device}",
+            "nvmlDeviceGetName": lambda gpu: gpu.name,
+            "nvmlDeviceGetMigMode": lambda gpu: [int(gpu.mig)] * 2,
+            "nvmlDeviceGetMemoryInfo": lambda gpu, version=None: SimpleNamespace(
+                total=gpu.total * MIB, used=(gpu.memory + 615 * (version is None)) * MIB
             ),
-            "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=card.percent),
+            "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=gpu.percent),
             "nvmlDeviceGetSamples": samples,
-            "nvmlDeviceGetPowerUsage": lambda card: card.watts * 1000,
-            "nvmlDeviceGetClockInfo": lambda card, kind: card.clock,
-            "nvmlDeviceGetMaxClockInfo": lambda card, kind: card.top_clock,
-            "nvmlDeviceGetCurrentClocksEventReasons": lambda card: card.reasons,
-            "nvmlDeviceGetCurrentClocksThrottleReasons": lambda card: card.reasons,
-            "nvmlDeviceGetGraphicsRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.desktop],
-            "nvmlSystemGetProcessName": lambda pid: cards[0].names.get(pid, "python"),
+            "nvmlDeviceGetPowerUsage": lambda gpu: gpu.watts * 1000,
+            "nvmlDeviceGetClockInfo": lambda gpu, kind: gpu.clock,
+            "nvmlDeviceGetMaxClockInfo": lambda gpu, kind: gpu.top_clock,
+            "nvmlDeviceGetCurrentClocksEventReasons": lambda gpu: gpu.reasons,
+            "nvmlDeviceGetCurrentClocksThrottleReasons": lambda gpu: gpu.reasons,
+            "nvmlDeviceGetGraphicsRunningProcesses": lambda gpu: [SimpleNamespace(pid=pid) for pid in gpu.desktop],
+            "nvmlSystemGetProcessName": lambda pid: gpus[0].names.get(pid, "python"),
             "nvmlDeviceGetProcessUtilization": use_by_process,
-            "nvmlDeviceGetComputeRunningProcesses": lambda card: [
-                SimpleNamespace(pid=pid, usedGpuMemory=size and size * MIB) for pid, size in card.tenants
+            "nvmlDeviceGetComputeRunningProcesses": lambda gpu: [
+                SimpleNamespace(pid=pid, usedGpuMemory=size and size * MIB) for pid, size in gpu.processes
             ],
-            "nvmlGpmQueryDeviceSupport": lambda card: SimpleNamespace(isSupportedDevice=card.sm_activity is not None),
+            "nvmlGpmQueryDeviceSupport": lambda gpu: SimpleNamespace(isSupportedDevice=gpu.sm_activity is not None),
             "nvmlGpmSampleAlloc": pynvml.c_nvmlGpmSample_t,
             "nvmlGpmSampleFree": lambda sample: None,
-            "nvmlGpmSampleGet": lambda card, sample: sample,
+            "nvmlGpmSampleGet": lambda gpu, sample: sample,
             "nvmlGpmMetricsGet": metrics,
         }
         for name, answer in answers.items():

@@ -6,12 +6,16 @@ import math
 from pathlib import Path
 
 from gpuwatch.recording import facts
+from gpuwatch.recording.format import STACK_SAMPLES
 from gpuwatch.recording.writer import Writer
 from support.cases import CASES
 
 TRACES = Path(__file__).parents[1] / "traces"
+NAMES = sorted(path.name.removesuffix(".json.gz") for path in TRACES.glob("*.json.gz"))
+FAULTY = [name for name in NAMES if f"{name}.fixed" in NAMES]
+HEALTHY = [name for name in NAMES if name not in FAULTY]
 START = 1_700_000_000.0
-LONGEST_SLEEP = 0.015  # the traces' probe slept 5 to 15 ms, and they do not say which
+LONGEST_SLEEP = 0.015  # the traces' sampler slept 5 to 15 ms, and they do not say which
 
 # What the traces lack and capture records, from the cases' scripts: workers, then batches in an epoch.
 LOADERS = {
@@ -45,9 +49,9 @@ def replay(name, run, *more_facts):
     def stack_at(text):
         return add_stack([(script, next(n for n, line in enumerate(lines, 1) if text in line), "<module>")])
 
-    stacks, probes, previous = [add_stack(stack) for stack in trace["stacks"]], [], 0.0
+    stacks, samples, previous = [add_stack(stack) for stack in trace["stacks"]], [], 0.0
     for time, empty, stack in trace["probes"]:
-        probes.append((START + time, max(time - previous - LONGEST_SLEEP, 0), stacks[stack], facts.NONE, 1, empty, 0))
+        samples.append((START + time, max(time - previous - LONGEST_SLEEP, 0), stacks[stack], facts.NONE, 1, empty, 0))
         previous = time
     steps = trace["steps"]
     marks = [(START + time, 0, count) for count, time in enumerate(steps, 1)]
@@ -71,7 +75,7 @@ def replay(name, run, *more_facts):
     ]
     rows = {
         "nodes": nodes,
-        "probes": probes,
+        STACK_SAMPLES: samples,
         "marks": marks,
         "utilization": [(START + time, 0, percent) for time, percent in trace["nvml_driver_samples"] if time >= 0],
         "readings": [(START + time, 0, *values, math.nan) for time, *values in trace["nvml"]],

@@ -15,7 +15,7 @@ from gpuwatch import virtual
 from gpuwatch.device_mask import virtual_uuid, visible_gpus
 
 MASK = "CUDA_VISIBLE_DEVICES"
-UUIDS = [virtual_uuid(card) for card in range(4)]
+UUIDS = [virtual_uuid(index) for index in range(4)]
 MASKS = [
     (None, [0, 1, 2, 3]),
     ("2,0", [2, 0]),
@@ -36,16 +36,16 @@ MASKS = [
 ]
 
 
-@pytest.mark.parametrize(("mask", "cards"), MASKS)
-def test_mask_selects_cards(mask, cards):
-    assert visible_gpus(mask, UUIDS) == cards
+@pytest.mark.parametrize(("mask", "gpus"), MASKS)
+def test_mask_selects_gpus(mask, gpus):
+    assert visible_gpus(mask, UUIDS) == gpus
 
 
 @pytest.mark.parametrize("mask", [mask for mask, _ in MASKS if mask is not None])
-def test_mask_counts_as_many_cards_as_torch_does_through_nvml(mask, monkeypatch):
+def test_mask_counts_as_many_gpus_as_torch_does_through_nvml(mask, monkeypatch):
     monkeypatch.setenv(MASK, mask)
     monkeypatch.setattr(torch.cuda, "_raw_device_count_nvml", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "_raw_device_uuid_nvml", lambda: [f"GPU-virtual-{card}" for card in range(4)])
+    monkeypatch.setattr(torch.cuda, "_raw_device_uuid_nvml", lambda: [f"GPU-virtual-{index}" for index in range(4)])
     assert len(visible_gpus(mask, UUIDS)) == max(0, torch.cuda._device_count_nvml())
 
 
