@@ -21,9 +21,9 @@ ABOUT = {
     Family.PLACEMENT: "These findings say on which devices the model ran. A [dry run](dry-run.md) finds them too.",
     Family.SETUP: "These findings are about the machine and its settings.",
     Family.TIMING: """\
-These findings say what the host did while a GPU had nothing to do. They need a GPU. The proof is always idle time in the
-[ledger](how-it-works.md#the-ledger). That time must be lost on two occasions or more, it must be clearly larger than
-the noise of sampling, and it must reach one of these shares:
+These findings say what the host did while a GPU had nothing to do. They need a GPU. The proof is always idle time in
+the [ledger](how-it-works.md#the-ledger). That time must be lost on two or more occasions, it must be clearly larger
+than the sampling error, and it must reach one of these shares:
 
 - 10% of steady training. A cost that ends within the first quarter and the first 10 s is warm-up, and does not count.
 - 25% of the later part of the run, for a fault that begins late.

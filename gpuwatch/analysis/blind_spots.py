@@ -1,4 +1,4 @@
-"""What a recording lacks. "No fault found" is a claim, and none of these runs can support it."""
+"""Finds what a recording lacks, so that the report does not claim "No fault found" without evidence."""
 
 from collections.abc import Iterator
 
@@ -11,28 +11,28 @@ from gpuwatch.analysis.timing.last_position import last_activity, last_alive, la
 from gpuwatch.recording import sources
 
 LONG_SILENCE = 10.0
-# Without these the verdict stands: they only add detail to a finding.
+# The verdict is valid without these, because they only add detail to a finding.
 _DETAILS = (sources.HOST_MEMORY, sources.EXCEPTION, sources.REPLICA_ERRORS)
 
 
 def blind_spots(run: MeasuredRun, failed_rules: dict[str, Exception]) -> list[str]:
-    """A sentence for each, the widest first."""
+    """A sentence for each gap, the most serious first."""
     job = run.job
     if unrecorded := job.why_unrecorded:
         return [unrecorded]
-    said = [f"A process of the job was not recorded: {why}." for why in job.unrecorded_processes]
-    said += [
+    gaps = [f"A process of the job was not recorded: {why}." for why in job.unrecorded_processes]
+    gaps += [
         f"The recording lacks {what}: {why}."
         for process in job.processes
         for what, why in process.failures.items()
         if what not in _DETAILS and not what.startswith(sources.NVML)
     ]
     if job.missing_ranks:
-        said.append(f"There is no recording of {words.numbered('rank', job.missing_ranks)} of {job.world}.")
-    # A rule may also fail on a fact that refers to a lost one, which has been said above.
+        gaps.append(f"There is no recording of {words.numbered('rank', job.missing_ranks)} of {job.world}.")
+    # A rule may also fail on a fact that refers to a lost one, which is already reported above.
     failed = [] if any(sources.DAMAGED in p.failures for p in job.processes) else failed_rules.items()
-    said += [f"The rule `{name}` failed, which is a bug in gpuwatch: {error!r}." for name, error in failed]
-    return list(dict.fromkeys([*said, *run.earlier.much_idler(), *_doubts_about_the_end(run)]))
+    gaps += [f"The rule `{name}` failed, which is a bug in gpuwatch: {error!r}." for name, error in failed]
+    return list(dict.fromkeys([*gaps, *run.earlier.much_idler(), *_doubts_about_the_end(run)]))
 
 
 def all_work_was_seen(job: Job, gpu: Gpu) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gpuwatch.analysis.timing.activities import LAUNCHING, Activity
 
 BUSY = "busy"
-# The phases beside steady training. EARLIER is the time before the part of a long run that was judged.
+# The phases other than steady training. EARLIER is the time before the part of a long run that was judged.
 START_UP, EVALUATION, WIND_DOWN, HANG, EARLIER = "start-up", "evaluation", "wind-down", "hang", "earlier"
 
 

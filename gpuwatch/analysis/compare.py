@@ -1,4 +1,4 @@
-"""Sets two runs side by side: what was fixed, and what that gained."""
+"""Compares two runs: what was fixed, and what that gained."""
 
 import math
 from collections import Counter
@@ -96,7 +96,7 @@ def _differing(names: list[set[str]]) -> str:
 
 
 def _speedup(before: Pace, after: Pace, with_evaluation: bool) -> tuple[float, tuple[float, float] | None]:
-    """In rows a second where both are known, since a fix may change the batch or the number of ranks."""
+    """Compares samples per second where both are known, since a fix may change the batch or the number of ranks."""
     rows = after.rows_per_step / before.rows_per_step if before.rows_per_step and after.rows_per_step else 1
     old, new = (p.step_seconds + (p.evaluation_seconds / p.steps if with_evaluation else 0) for p in (before, after))
     speedup = rows * old / new

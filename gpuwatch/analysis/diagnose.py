@@ -25,16 +25,14 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Diagnosis:
     findings = [finding for finding in everything if finding.id not in ignore]
     devices = {gpu: gpu_rows.describe_gpu(run, gpu, everything) for gpu in run.inventory.gpus}
     for row in (row for row in devices.values() if row.finding in ignore):
-        row.finding, row.sentence, row.sentence_is_title = (
-            None,
-            f"Explained by `{row.finding}`, which is ignored.",
-            False,
-        )
+        row.sentence = f"Explained by `{row.finding}`, which is ignored."
+        row.finding, row.sentence_is_title = None, False
     for finding in findings:
         finding.span = finding.span or _training_span(run, finding)
     edges = timeline.bin_edges(job.seconds)
     folded = [_typical_first(gpus, devices) for gpus in gpu_rows.fold(run, devices)]
     groups = [_group(run, gpus, devices, everything, edges) for gpus in folded]
+    columns = {group.title: gpus[0] for group, gpus in zip(groups, folded, strict=True) if not gpus[0].hidden}
     lead = run.lead and run.samples[run.lead]
     executable, *arguments = (job.launchers or job.all_processes)[0].info.command or [""]
     diagnosis = Diagnosis(
@@ -59,19 +57,15 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Diagnosis:
         pace=find_pace(lead, job.world) if lead else None,
         host_time=flame_graph.host_time(lead) if lead and not run.ledgers else None,
         ranks=run_info.ranks(run),
-        module_map=module_map(run, {g.title: b[0] for g, b in zip(groups, folded, strict=True) if not b[0].hidden}),
+        module_map=module_map(run, columns),
         timeline=timeline.timeline(run, edges),
         hosts=run_info.hosts(job),
         not_measured=run_info.not_measured(run),
     )
     add_headline(run, diagnosis, devices)
+    quoted = findings[0] if diagnosis.headline_quotes == "finding" else None
     for gpu, row in devices.items():
-        if (
-            diagnosis.headline_quotes == "finding"
-            and row.sentence_is_title
-            and gpu.id in findings[0].devices
-            and row.finding == findings[0].id
-        ):
+        if quoted and row.sentence_is_title and gpu.id in quoted.devices and row.finding == quoted.id:
             row.sentence, row.sentence_is_title = gpu_rows.what_it_did(run, gpu), False
     return diagnosis
 

@@ -27,13 +27,13 @@ class Location(Struct, frozen=True):
         return self.file, self.line
 
     def __str__(self) -> str:
-        """Short enough for a sentence: a file outside the run's directory goes by its name."""
+        """Short enough for a sentence: a file outside the run's directory is shown by its name only."""
         path = PureWindowsPath(self.file)  # which reads either kind of slash
         return f"{path.name if path.root else self.file}:{self.line}"
 
 
 class Finding(Struct, kw_only=True):
-    """One root cause. In its texts, code stands between backticks."""
+    """One root cause. In its texts, code is written between backticks."""
 
     id: str = ""  # the registry fills it in
     severity: Severity
@@ -74,7 +74,7 @@ class FlameNode(Struct):
 
 
 class GpuSummary(Struct, kw_only=True):
-    id: str  # the label, behind "host/" in a run on several hosts
+    id: str  # the label, prefixed with "host/" in a run on several hosts
     label: str  # "cuda:1", or "card:3" for a GPU that has no CUDA index in this run
     title: str  # "GPU 1"
     host: str
@@ -111,11 +111,11 @@ class Track(Struct, kw_only=True):
 
 
 class Group(Struct, kw_only=True):
-    """GPUs that fared alike, shown as one row. In a small run each GPU is a group of its own."""
+    """GPUs with similar results, shown as one row. In a small run each GPU is a group of its own."""
 
     title: str  # "GPU 1", "GPUs 1-7", "510 GPUs (ranks 0-2, 4-511)"
     members: list[str]  # GpuSummary.id
-    typical: GpuSummary  # the member whose status, sentence and ledger stand for all
+    typical: GpuSummary  # the member whose status, sentence and ledger represent the group
     outlier: bool = False
     track: Track = field(default_factory=Track)
     idle_flame: FlameNode | None = None
@@ -134,7 +134,7 @@ class Cell(Struct):
 
 
 class ModuleRow(Struct, kw_only=True):
-    """A module, or a run of alike siblings. Rows come in tree order."""
+    """A module, or a run of similar siblings. Rows come in tree order."""
 
     path: str  # unique: "DataParallel.module.down.0"
     name: str  # "0", or "0-11" for folded siblings
@@ -169,9 +169,9 @@ class Pace(Struct, kw_only=True):
     seconds: float
     step_seconds: float
     step_seconds_error: float | None  # half of a 95% interval
-    evaluation_seconds: float = 0.0  # beside those steps
+    evaluation_seconds: float = 0.0  # in addition to those steps
     forwards_per_step: float | None = None  # over 1 with gradient accumulation
-    rows_per_step: float | None = None  # summed over the ranks
+    rows_per_step: float | None = None  # samples, summed over the ranks
 
 
 class RankRow(Struct, kw_only=True):
@@ -217,7 +217,7 @@ class Diagnosis(Struct, kw_only=True):
     devices: list[GpuSummary] = []
     groups: list[Group] = []
     crash: Crash | None = None
-    steps: int = 0  # how far the run came
+    steps: int = 0  # how far the run got
     pace: Pace | None = None
     host_time: HostTime | None = None  # only where no GPU's time was measured
     ranks: list[RankRow] = []

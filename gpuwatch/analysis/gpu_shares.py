@@ -12,7 +12,7 @@ Shares = dict[str, float]
 
 
 def gpu_shares(run: MeasuredRun, gpu: Gpu, unused: str) -> tuple[Shares, Shares] | None:
-    """Of training, and of the whole run. `unused` is the entry for time in which the model's work ran elsewhere."""
+    """Shares of training and of the whole run. `unused` is the entry for time in which the model ran elsewhere."""
     process = next(iter(gpu.processes), run.lead)
     phases = run.samples[process].phases if process else find_phases(run.job.all_processes[0], run.job.seconds)
     if ledger := run.ledgers.get(gpu):
@@ -53,7 +53,7 @@ def with_hang(shares: Shares, phases: Phases) -> Shares:
 
 
 def whole_run(shares: Shares, phases: Phases) -> Shares:
-    """Spreads shares of steady time over the part of the run that was judged, beside the other phases."""
+    """Spreads shares of steady time over the part of the run that was judged, and adds the other phases."""
     total, steady = float(phases.edges[-1]) - phases.seconds(Phase.EARLIER), phases.seconds(Phase.STEADY)
     if not steady:
         return shares

@@ -1,4 +1,4 @@
-"""Numbers and lists as a sentence has them."""
+"""Formats numbers and lists for use in sentences."""
 
 import signal
 from collections.abc import Iterable, Sequence

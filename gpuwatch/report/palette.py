@@ -1,7 +1,7 @@
 """One look for each cause, in bars, charts and flame graphs alike.
 
 There are more causes than colours that everyone can tell apart, so related causes share a hue and differ in hatching,
-and a name always stands beside the colour. The hues come from Okabe and Ito's and Paul Tol's palettes.
+and a name is always shown beside the colour. The hues come from Okabe and Ito's and Paul Tol's palettes.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Splits a finding's texts into the parts that the formats set differently."""
+"""Splits a finding's texts into the parts that each format styles differently."""
 
 import re
 

@@ -38,8 +38,9 @@ def step_time(pace: Pace | None) -> str:
 
 
 def throughput(pace: Pace) -> str:
-    rows = f", {pace.rows_per_step / pace.step_seconds:,.0f} rows/s" if pace.rows_per_step and pace.step_seconds else ""
-    return f"{step_time(pace)} over {count(pace.steps, 'steady step')}{rows}"
+    samples = pace.rows_per_step
+    rate = f", {samples / pace.step_seconds:,.0f} samples/s" if samples and pace.step_seconds else ""
+    return f"{step_time(pace)} over {count(pace.steps, 'steady step')}{rate}"
 
 
 def notes(diagnosis: Diagnosis) -> list[str]:

@@ -12,7 +12,7 @@ from gpuwatch.analysis.recorded.process import Process
 from gpuwatch.recording.contents import Table
 from gpuwatch.recording.facts import CudaContext, GpuProcess, GpuProcessList
 
-_LONGEST_SAMPLE = 2.0  # a reading speaks for at most this many seconds before it
+_LONGEST_SAMPLE = 2.0  # a reading covers at most this many seconds before it
 
 
 class OthersWork(NamedTuple):
@@ -31,7 +31,7 @@ class Gpu:
     card_index: int | None = None
     max_clock: int | None = None
     mig: bool = False
-    number: int | None = None  # its CUDA index, or its GPU's where the ranks number it differently
+    number: int | None = None  # its CUDA index, or nvidia-smi's if the ranks number it differently
     several_hosts: bool = False
     seen_by: dict[Process, int] = field(default_factory=dict)  # with their CUDA index for it
     read_by: list[tuple[Process, int]] = field(default_factory=list)  # with their NVML index for it
@@ -57,7 +57,7 @@ class Gpu:
 
     @cached_property
     def processes(self) -> list[Process]:
-        """The processes whose modules ran on it. Where a process calls none, a context must do as the sign."""
+        """The processes whose modules ran on it. For a process that calls no module, a CUDA context counts."""
         return [
             process
             for process, index in self.seen_by.items()
@@ -85,7 +85,7 @@ class Gpu:
 
     @cached_property
     def utilization(self) -> tuple[np.ndarray, np.ndarray]:
-        """Times and shares: the driver's own samples, or else the polled counter, which aliases."""
+        """Times and shares: the driver's own samples, or else the polled counter, which can miss short bursts."""
         for table in (self._rows("utilization"), self.readings):
             if table and (known := np.isfinite(table["percent"])).any():
                 return table["time"][known], table["percent"][known].astype(np.float64) / 100

@@ -13,15 +13,15 @@ from gpuwatch.recording.facts import CudaDevice, MaskChange, MaskRead, NvmlDevic
 class GpuInventory:
     def __init__(self, job: Job) -> None:
         self._gpus: dict[tuple[str, str], Gpu] = {}
-        self._listed: dict[str, list[Gpu]] = defaultdict(list)
+        self._on_host: dict[str, list[Gpu]] = defaultdict(list)
         self._visible: dict[Process, dict[int, Gpu]] = {}
         self._readers: dict[str, list[Process]] = defaultdict(list)
         for each in job.all_processes:
             self._readers[each.host] += [each] if each.facts.all(NvmlDevice) else []
             for index in range(each.info.virtual_gpus):
                 self._add_nvml_device(each, NvmlDevice(id=index, uuid=virtual_uuid(index), name="Virtual GPU"))
-            for nvml_device in each.facts.all(NvmlDevice):
-                self._add_nvml_device(each, nvml_device).read_by.append((each, nvml_device.id))
+            for device in each.facts.all(NvmlDevice):
+                self._add_nvml_device(each, device).read_by.append((each, device.id))
         for process in job.processes or job.launchers:
             self._visible[process] = self._devices_of(process)
             for index, gpu in self._visible[process].items():
@@ -36,11 +36,10 @@ class GpuInventory:
             for gpu in gpus:
                 gpu.several_hosts = len(by_host) > 1
                 gpu.others, gpu.others_work = find_other_processes(gpu, pids[host], job.seconds)
-        hosts = {
-            host: order for order, host in enumerate(dict.fromkeys(p.host for p in job.processes + job.all_processes))
-        }
+        hosts = list(dict.fromkeys(process.host for process in job.processes + job.all_processes))
+        order = {host: position for position, host in enumerate(hosts)}
         self.gpus = sorted(
-            self._gpus.values(), key=lambda b: (hosts[b.host], b.hidden, b.card_index if b.hidden else b.number)
+            self._gpus.values(), key=lambda g: (order[g.host], g.hidden, g.card_index if g.hidden else g.number)
         )
 
     def visible(self, process: Process) -> dict[int, Gpu]:
@@ -50,39 +49,27 @@ class GpuInventory:
     def used(self, process: Process) -> list[Gpu]:
         return [gpu for gpu in self.visible(process).values() if process in gpu.processes]
 
-    def listed(self, host: str) -> list[Gpu]:
-        """In nvidia-smi's order."""
-        return self._listed.get(host, [])
+    def host_gpus(self, host: str) -> list[Gpu]:
+        """The GPUs that NVML lists, in nvidia-smi's order."""
+        return self._on_host.get(host, [])
 
     def expected(self, process: Process) -> list[Gpu]:
-        """What the process's mask selects, if CUDA numbers the GPUs as nvidia-smi does."""
-        return select(mask_of(process), self._listed_for(process))
+        """What the process's CUDA_VISIBLE_DEVICES selects, if CUDA numbers the GPUs as nvidia-smi does."""
+        return select_gpus(mask_of(process), self._nvml_gpus_for(process))
 
-    def _listed_for(self, process: Process) -> list[Gpu]:
+    def _nvml_gpus_for(self, process: Process) -> list[Gpu]:
         """Slurm may show each task only its own GPUs, and NVML then numbers them from 0 in every task."""
         task = process.info.environment.get("SLURM_PROCID")
         readers = [each for each in self._readers[process.host] if each.info.environment.get("SLURM_PROCID") == task]
         reader = process if process.facts.all(NvmlDevice) else readers[0] if readers else None
-        listed = (
-            [self._gpus[process.host, nvml_device.uuid] for nvml_device in reader.facts.all(NvmlDevice)]
-            if reader
-            else []
-        )
-        return listed or self.listed(process.host)
+        devices = reader.facts.all(NvmlDevice) if reader else []
+        return [self._gpus[process.host, device.uuid] for device in devices] or self.host_gpus(process.host)
 
-    def _add_nvml_device(self, reader: Process, nvml_device: NvmlDevice) -> Gpu:
-        key = reader.host, nvml_device.uuid
+    def _add_nvml_device(self, reader: Process, device: NvmlDevice) -> Gpu:
+        key = reader.host, device.uuid
         if key not in self._gpus:
-            self._gpus[key] = Gpu(
-                reader.host,
-                nvml_device.uuid,
-                nvml_device.name,
-                nvml_device.memory,
-                nvml_device.id,
-                nvml_device.max_clock,
-                nvml_device.mig,
-            )
-            self._listed[reader.host].append(self._gpus[key])
+            self._gpus[key] = Gpu(*key, device.name, device.memory, device.id, device.max_clock, device.mig)
+            self._on_host[reader.host].append(self._gpus[key])
         return self._gpus[key]
 
     def _devices_of(self, process: Process) -> dict[int, Gpu]:
@@ -99,8 +86,8 @@ def mask_of(process: Process) -> str | None:
     return known.mask if known else process.info.environment.get(MASK_VARIABLE)
 
 
-def select(mask: str | None, listed: list[Gpu]) -> list[Gpu]:
-    return [listed[position] for position in visible_gpus(mask, [nvml_device.uuid for nvml_device in listed])]
+def select_gpus(mask: str | None, gpus: list[Gpu]) -> list[Gpu]:
+    return [gpus[position] for position in visible_gpus(mask, [gpu.uuid for gpu in gpus])]
 
 
 def _number(gpus: list[Gpu]) -> None:
@@ -108,5 +95,5 @@ def _number(gpus: list[Gpu]) -> None:
     pairs = {(index, gpu.uuid) for gpu in visible for index in gpu.seen_by.values()}
     agreed = len(pairs) == len(visible) == len({index for index, _ in pairs})
     indices_differ = len({gpu.card_index for gpu in visible} - {None}) == len(visible)
-    for order, gpu in enumerate(sorted(visible, key=lambda b: min(p.rank or 0 for p in b.seen_by))):
+    for order, gpu in enumerate(sorted(visible, key=lambda gpu: min(p.rank or 0 for p in gpu.seen_by))):
         gpu.number = next(iter(gpu.seen_by.values())) if agreed else gpu.card_index if indices_differ else order

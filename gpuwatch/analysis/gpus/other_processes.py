@@ -18,26 +18,24 @@ def find_other_processes(gpu: Gpu, our_pids: set[int], seconds: float) -> tuple[
     processes = [each for each in others if each.kind == "compute"]
     use = _use_by_process(gpu, {each.pid for each in others})
     if use is None:
-        return processes, _use_beside_the_run(gpu) if processes else None
+        return processes, _use_outside_the_run(gpu) if processes else None
     working = [each for each in others if each.kind == "compute" or use.get(each.pid, 0) >= _NOTABLE_USE]
     share = min(sum(use.get(each.pid, 0) for each in working), 1)
     return working, OthersWork(share, "during") if share >= _NOTABLE_USE else None
 
 
 def _other_processes(gpu: Gpu, our_pids: set[int], seconds: float) -> list[GpuProcess]:
-    """In a container NVML gives the host's PIDs, so ours are also told by counting our contexts."""
+    """In a container NVML gives the host's PIDs, so our processes are also identified by counting our contexts."""
     contexts = {p.info.pid: p.at(context.time) for p in gpu.seen_by if (context := gpu.context_of(p))}
     held_for = 0.0
     worst: list[GpuProcess] = []
     first_seen: dict[int, float] = {}
-    for (time, listed), (until, _) in itertools.pairwise([*gpu.process_lists, (seconds, [])]):
-        listed = [each for each in listed if each.kind != "mps-server"]  # it runs our own kernels for us
-        unknown = [each for each in listed if not each.ours and each.pid not in our_pids]
-        unmatched = len(contexts.keys() - {each.pid for each in listed})
-        if len(unknown) < len(listed):
-            unmatched = 0
+    for (time, on_gpu), (until, _) in itertools.pairwise([*gpu.process_lists, (seconds, [])]):
+        on_gpu = [each for each in on_gpu if each.kind != "mps-server"]  # it runs our own kernels for us
+        unknown = [each for each in on_gpu if not each.ours and each.pid not in our_pids]
+        unmatched = len(contexts.keys() - {each.pid for each in on_gpu}) if len(unknown) == len(on_gpu) else 0
         first_seen |= {each.pid: time for each in unknown if each.pid not in first_seen}
-        # Ours appeared when our contexts did, so those that came longest before or after are the strangers.
+        # Ours appeared when our contexts did, so those that appeared furthest from then are other programs.
         unknown.sort(key=lambda each: min((abs(first_seen[each.pid] - t) for t in contexts.values()), default=0))
         if others := unknown[unmatched:]:
             held_for += until - time
@@ -46,7 +44,7 @@ def _other_processes(gpu: Gpu, our_pids: set[int], seconds: float) -> list[GpuPr
 
 
 def _use_by_process(gpu: Gpu, others: set[int]) -> dict[int, float] | None:
-    """Each stranger's mean use of the GPU while this run used it too, by the driver's own account."""
+    """Each other process's mean utilization while this run also used the GPU, as the driver reports it."""
     table = gpu.use_by_process
     if not table:
         return None
@@ -60,7 +58,7 @@ def _use_by_process(gpu: Gpu, others: set[int]) -> dict[int, float] | None:
     return {pid: float(table["percent"][rows & (table["pid"] == pid)].sum()) / 100 / polls for pid in others}
 
 
-def _use_beside_the_run(gpu: Gpu) -> OthersWork | None:
+def _use_outside_the_run(gpu: Gpu) -> OthersWork | None:
     """How busy the GPU was while this run had no context on it.
 
     A GPU that is busier than this run's queue proves nothing, since the run may work on a stream that is not sampled.
@@ -71,9 +69,8 @@ def _use_beside_the_run(gpu: Gpu) -> OthersWork | None:
     covered, busy = gpu.busy_between(np.array([0, first - _NVML_LAG, last + _NVML_LAG, np.inf]))
     if covered[2] > _SHORTEST_LOOK:
         work = OthersWork(float(busy[2] / covered[2]), "after")
-        if (
-            work.share >= _NOTABLE_USE or gpu.process_lists[-1][1]
-        ):  # or else it has ended, and may have worked till then
+        # If the GPU is idle and the other process has ended, it may still have worked until then.
+        if work.share >= _NOTABLE_USE or gpu.process_lists[-1][1]:
             return work if work.share >= _NOTABLE_USE else None
     share = float(busy[0] / covered[0]) if covered[0] > _SHORTEST_LOOK else 0.0
     return OthersWork(share, "before") if share >= _NOTABLE_USE else None

@@ -17,7 +17,7 @@ def clock_offsets(ranks: list[Process]) -> dict[str, float]:
 
 
 def remove_drift(ranks: list[Process]) -> None:
-    """Clocks that are not kept in step drift by seconds a day, which would read as a straggler."""
+    """Clocks that are not synchronized drift by seconds a day, which would look like a straggler."""
     for host in list(_by_host(ranks).values())[1:]:
         times, leads = _leads(host, ranks[0])
         if blocks := len(times) // _CLOCK_BLOCK:
@@ -47,8 +47,6 @@ def _leads(host: list[Process], reference: Process) -> tuple[np.ndarray, np.ndar
         _, here, there = np.intersect1d(ours.counts, theirs.counts, assume_unique=True, return_indices=True)
         if len(here):
             return ours.times[here], ours.times[here] - theirs.times[there]
-    if host[0].process_group and reference.process_group:
-        return np.zeros(1), np.array(
-            [host[0].at(host[0].process_group.time) - reference.at(reference.process_group.time)]
-        )
+    if (our_group := host[0].process_group) and (their_group := reference.process_group):
+        return np.zeros(1), np.array([host[0].at(our_group.time) - reference.at(their_group.time)])
     return np.zeros(1), np.zeros(1)

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuwatch.recording.contents import Table
-from gpuwatch.recording.facts import (
-    CPU,
-    Series,
-)
+from gpuwatch.recording.facts import CPU, Series
 
 
 @dataclass(frozen=True, eq=False)
 class Events:
-    """One series. Not every event has a recorded time: where `counts` skips, those between were evenly spread."""
+    """One series. Not every event has a recorded time: where `counts` skips, the rest count as evenly spaced."""
 
     series: Series
     times: np.ndarray
@@ -25,7 +22,7 @@ class Events:
 
     @property
     def in_view(self) -> int:
-        """Fewer than all, where only the end of a long run was read."""
+        """How many events were read. That is less than `total` if only the end of a long run was read."""
         return int(self.counts[-1] - self.counts[0]) + 1
 
     @property

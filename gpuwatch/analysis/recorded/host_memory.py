@@ -1,4 +1,4 @@
-"""How a host's memory stood when a run ended."""
+"""How much of a host's memory was in use when a run ended."""
 
 from dataclasses import dataclass
 

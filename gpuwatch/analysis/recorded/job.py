@@ -53,7 +53,7 @@ class Job:
         remove_drift(list(self.ranks.values()))
         self.seconds = max(max(each.end for each in self.all_processes), 1e-3)
         self.since = max(each.since for each in self.all_processes)
-        self.too_large = any(recording.too_large for recording in recordings)  # and so nobody asked for the end alone
+        self.too_large = any(recording.too_large for recording in recordings)  # so `since` is not the user's choice
         self._live = live
         self.unrecorded_processes = [why for each in self.launchers if (why := each.failures.get(sources.CAPTURE))]
 
@@ -66,16 +66,13 @@ class Job:
         reasons = [*self.unrecorded_processes, *filter(None, failed)]
         if reasons and (all(failed) or not any(process.trains for process in self.processes)):
             return f"This run was not recorded: {reasons[0]}."
-        if (
-            self.processes
-            and not self.running
-            and not any(each.facts.all(Torch) or each.has_ended for each in self.processes)
-        ):
+        under_way = any(each.facts.all(Torch) or each.has_ended for each in self.processes)
+        if self.processes and not self.running and not under_way:
             return "This run was not recorded: its recording ends within the first second."
         if not self.scripts:
             return (
                 "This run was not recorded: no process imported torch under gpuwatch. "
-                "Python's -I and -E options keep gpuwatch out, and so does a command that resets PYTHONPATH."
+                "Python's -I and -E options stop gpuwatch from loading, and so does a command that resets PYTHONPATH."
             )
         return None
 
@@ -119,7 +116,7 @@ class Job:
             return None
         first = min(self._deaths(), key=lambda death: death.time, default=None)
         crashed = self.crashed
-        # A parent raises because its child was killed, and that exception is no cause of its own.
+        # A parent raises because its child was killed, and that exception is only a consequence.
         if first and crashed and crashed.raised and not crashed.facts.all(Killed):
             return first if first.time < crashed.at(crashed.raised.time) else None
         return first
@@ -138,7 +135,7 @@ class Job:
                 yield Death(killed.signal, victim, reporter.host, time, killed.loader_worker)
             ended = reporter.facts.last(Ended) if reporter.info.role == "launcher" else None
             code = (ended and ended.exit_code) or 0
-            # A shell gives 128 and the signal's number. So may a script, but that one closes its recording.
+            # A shell exits with 128 plus the signal's number. A script may do so too, but it closes its recording.
             if code < 0 or (128 < code < 128 + _SIGNALS and first_silent):
                 yield Death(-code if code < 0 else code - 128, first_silent, reporter.host, reporter.end)
 

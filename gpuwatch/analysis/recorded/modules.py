@@ -7,12 +7,7 @@ import numpy as np
 
 from gpuwatch.analysis.recorded.events import Events
 from gpuwatch.recording.contents import Facts, Table
-from gpuwatch.recording.facts import (
-    CallSite,
-    Compile,
-    HookCoverage,
-    Module,
-)
+from gpuwatch.recording.facts import CallSite, Compile, HookCoverage, Module
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +38,7 @@ class Modules(dict[int, Module]):
         return ".".join(each.name for each in line[1:]) or (line[0].kind if line else "?")
 
     def label(self, module: int) -> str:
-        """Its name in a sentence, where a bare "0" would say nothing."""
+        """Its name in a sentence, where "0" alone would say nothing."""
         name = self.name(module)
         return self.path(module) if name.isdigit() else name
 

@@ -10,17 +10,7 @@ from gpuwatch.analysis.recorded.modules import Calls, Modules
 from gpuwatch.analysis.recorded.source_file import UserCode
 from gpuwatch.analysis.recorded.stacks import Stacks
 from gpuwatch.recording.contents import Recording
-from gpuwatch.recording.facts import (
-    CallSite,
-    Ended,
-    Frame,
-    Missing,
-    Module,
-    Raised,
-    Rank,
-    Series,
-    Wrapper,
-)
+from gpuwatch.recording.facts import CallSite, Ended, Frame, Missing, Module, Raised, Rank, Series, Wrapper
 
 
 class Process:
@@ -72,7 +62,7 @@ class Process:
 
     @cached_property
     def failures(self) -> dict[str, str]:
-        """Why each source failed that did."""
+        """The sources that failed, each with the reason."""
         return {each.what: each.why for each in self.facts.all(Missing) if each.failed}
 
     @property
@@ -81,16 +71,14 @@ class Process:
 
     @cached_property
     def rank(self) -> int | None:
-        """Also of a rank that has not joined its group yet."""
+        """Known even for a rank that has not joined its group yet."""
         return self.process_group.rank if self.process_group else self._variable("RANK")
 
     @cached_property
     def world(self) -> int:
-        return (
-            self.process_group.world
-            if self.process_group
-            else (self.rank is not None and self._variable("WORLD_SIZE")) or 1
-        )
+        if self.process_group:
+            return self.process_group.world
+        return (self.rank is not None and self._variable("WORLD_SIZE")) or 1
 
     def _variable(self, name: str) -> int | None:
         value = self.info.environment.get(name, "")

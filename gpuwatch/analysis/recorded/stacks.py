@@ -3,10 +3,7 @@
 from gpuwatch.analysis.diagnosis import Location
 from gpuwatch.analysis.recorded.source_file import UserCode
 from gpuwatch.recording.contents import Table
-from gpuwatch.recording.facts import (
-    NONE,
-    Frame,
-)
+from gpuwatch.recording.facts import NONE, Frame
 
 
 class Stacks:
@@ -40,5 +37,6 @@ class Stacks:
             node = self._parents[node]
         return node
 
-    def locate(self, node: int) -> Location | None:
-        return self._code.location_of(self.user_frame(node))
+    def locate(self, *nodes: int) -> Location | None:
+        """The user's innermost line, in the first of these stacks that has one."""
+        return self._code.location_of(next(filter(None, map(self.user_frame, nodes)), None))

@@ -1,4 +1,4 @@
-"""What several rules say alike."""
+"""Queries and sentences that several rules share."""
 
 from collections.abc import Iterable
 
@@ -34,7 +34,7 @@ def work_of(calls: Iterable[Call]) -> float:
 
 
 def heaviest(calls: Iterable[Call]) -> Call | None:
-    """A call under the calling line that sets off the most work."""
+    """The outermost call from the line that causes the most work."""
     by_stack: dict[int, list[Call]] = {}
     for call in calls:
         by_stack.setdefault(call.site.stack, []).append(call)
@@ -68,10 +68,10 @@ def observed_calls(run: MeasuredRun, process: Process | None = None) -> int:
 
 
 def what_was_seen(run: MeasuredRun, gpus: list[Gpu], process: Process | None = None) -> list[str]:
-    """Joins NVML's account of idle GPUs with the hooks'."""
+    """Describes idle GPUs by NVML's readings and by the module calls that ran on them."""
     if not gpus:
         return []
-    it, said = "it" if len(gpus) == 1 else "them", []
+    it, parts = "it" if len(gpus) == 1 else "them", []
     read = [gpu for gpu in gpus if len(gpu.utilization[0])]
     if len(read) == len(gpus):
         shares = np.concatenate([gpu.utilization[1] for gpu in gpus])
@@ -79,13 +79,13 @@ def what_was_seen(run: MeasuredRun, gpus: list[Gpu], process: Process | None = N
         verb = words.agreeing(len(set(peaks)), "held", "held up to")
         held = f"{verb} {words.size(max(peaks))} and " if peaks else ""
         busy = "0% for the whole run" if not shares.any() else f"{words.percent(float(shares.mean()))} on average"
-        said.append(f"{titles(gpus)} {held}read {busy}")
+        parts.append(f"{titles(gpus)} {held}read {busy}")
     here, total = sum(gpu.module_calls for gpu in gpus), observed_calls(run, process)
     if total:
         how_many = f"only {here:,}" if here else "none"
         calls = f"{how_many} of the {words.count(total, 'module call')} observed"
-        said.append(f"{calls} ran on {it if said else titles(gpus)}")
-    return [words.sentence(", and ".join(said)) + "."] if said else []
+        parts.append(f"{calls} ran on {it if parts else titles(gpus)}")
+    return [words.sentence(", and ".join(parts)) + "."] if parts else []
 
 
 def crashed_with(run: MeasuredRun, *texts: str) -> bool:

@@ -7,7 +7,7 @@ from gpuwatch.recording.sources import CAPTURE
 
 
 def find_all(run: MeasuredRun) -> tuple[list[Finding], dict[str, Exception]]:
-    """Also returns the error of each rule that failed. Such a rule costs its own findings, and not the report."""
+    """Also returns the error of each rule that failed. Only that rule's findings are lost."""
     findings, errors = [], {}
     failed_sources = {source for process in run.job.processes for source in process.failures}
     for rule in all_rules().values():

@@ -1,4 +1,4 @@
-"""The list of all rules, from which the ids, the colours and docs/findings.md follow."""
+"""The list of all rules, which is the only source of the ids, the colours and docs/findings.md."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Family(Enum):
 
 
 class Order(IntEnum):
-    """Where a finding stands among the others. Within one of these, the one that costs more GPU time comes first."""
+    """A finding's place in the report. Among equals, the one that costs more GPU time comes first."""
 
     STOPS_THE_RUN = 0
     IS_THE_CRASH = 1  # and so it comes after whatever led to that
@@ -47,7 +47,7 @@ class Rule:
     family: Family
     each_process: bool = False  # the function then takes a Process after the MeasuredRun
     gives_way_to: tuple[str, ...] = ()  # more exact findings; with any of them, this one is left out
-    needs: tuple[str, ...] = ()  # sources, beside the family's; if one failed, the finding could be wrong
+    needs: tuple[str, ...] = ()  # sources, in addition to the family's; if one failed, the finding could be wrong
     explains_unused_gpus: bool = False
     title_names_gpus: bool = False  # or else the headline begins with the GPUs that got no work
     order: Order = Order.BY_COST
@@ -61,6 +61,8 @@ class Rule:
         return self
 
 
+# A rule that examines each process, and explains why some of its GPUs got no work.
+UnusedGpuRule = functools.partial(Rule, each_process=True, explains_unused_gpus=True)
 _declared: dict[str, Rule] = {}
 
 

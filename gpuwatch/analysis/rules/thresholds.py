@@ -4,8 +4,8 @@
 IDLE_SHARE, CRITICAL_IDLE_SHARE = 0.1, 0.5  # of steady training
 IDLE_SHARE_OF_A_PART, IDLE_SHARE_OF_THE_WHOLE = 0.25, 0.05  # where only a part of the run has it
 SHORTEST_PART_SECONDS, FEWEST_SAMPLES = 2.0, 30
-LARGEST_OCCASION = 0.7  # of the time lost; one that is larger is set-up, and no pattern
-WARM_UP_SHARE, WARM_UP_SECONDS = 0.25, 10.0  # a cost that ends this early is no fault
+LARGEST_OCCASION = 0.7  # of the time lost; a larger single occasion is set-up, not a pattern
+WARM_UP_SHARE, WARM_UP_SECONDS = 0.25, 10.0  # a cost that ends this early is not a fault
 
 # Ranks that wait for each other.
 WAITING_SHARE, TRAFFIC_SHARE = 0.15, 0.2

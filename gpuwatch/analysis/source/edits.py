@@ -14,7 +14,7 @@ _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDe
 class Edit(NamedTuple):
     """Positions are (line, byte in that line), as the ast module counts."""
 
-    source: SourceNode
+    target: SourceNode
     start: tuple[int, int]
     end: tuple[int, int]
     text: str
@@ -23,15 +23,15 @@ class Edit(NamedTuple):
 def diff(edits: Iterable[Edit]) -> str | None:
     by_file: dict[str, dict[tuple[object, ...], Edit]] = {}
     for edit in edits:
-        by_file.setdefault(edit.source.file, {})[edit[1:]] = edit
+        by_file.setdefault(edit.target.file, {})[edit[1:]] = edit
     if not by_file:
         return None
-    process = next(iter(next(iter(by_file.values())).values())).source.process
+    process = next(iter(next(iter(by_file.values())).values())).target.process
     changes = {
         process.code.files[file]: _edited(process.code.texts[file], list(each.values()))
         for file, each in by_file.items()
     }
-    # An argument in brackets of its own, say, ends before they do.
+    # An edit can break the syntax, as after an argument in its own parentheses, so the result must still parse.
     return unified_diff(changes, process.info.directory) if all(parse(text).body for text in changes.values()) else None
 
 
@@ -43,14 +43,14 @@ def _edited(text: str, edits: list[Edit]) -> str:
     return b"".join(lines).decode()
 
 
-def replace(source: SourceNode, text: str) -> Edit:
-    node = source.node
-    return Edit(source, (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset), text)
+def replace(target: SourceNode, text: str) -> Edit:
+    node = target.node
+    return Edit(target, (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset), text)
 
 
-def prepend(source: SourceNode, text: str) -> Edit:
-    position = source.node.lineno, source.node.col_offset
-    return Edit(source, position, position, text)
+def prepend(target: SourceNode, text: str) -> Edit:
+    position = target.node.lineno, target.node.col_offset
+    return Edit(target, position, position, text)
 
 
 def insert_before(statement: SourceNode, line: str) -> Edit:
@@ -59,7 +59,7 @@ def insert_before(statement: SourceNode, line: str) -> Edit:
 
 
 def set_keywords(call: SourceNode | None, positions: dict[str, int] | None = None, **values: object) -> list[Edit]:
-    """`positions` says where an argument stands if it is given without its name. `**options` may hold anything."""
+    """`positions` has each argument's index if it is positional. Nothing is added to a call with `**options`."""
     if call is None:
         return []
     edits, added = [], ""
@@ -77,14 +77,14 @@ def set_keywords(call: SourceNode | None, positions: dict[str, int] | None = Non
     return [*edits, Edit(call, end, end, added if ends else added.removeprefix(", "))]
 
 
-def ensure_import(source: SourceNode, module: str) -> list[Edit]:
-    body = parse(source.process.code.texts[source.file]).body
+def ensure_import(target: SourceNode, module: str) -> list[Edit]:
+    body = parse(target.process.code.texts[target.file]).body
     imports = [node for node in body if isinstance(node, (ast.Import, ast.ImportFrom))]
     bound = {alias.asname or alias.name.partition(".")[0] for node in imports for alias in node.names}
     if module in bound:
         return []
     first = next((node for node in imports if getattr(node, "module", "") != "__future__"), body[0])
-    return [insert_before(source.at(first), f"import {module}")]
+    return [insert_before(target.at(first), f"import {module}")]
 
 
 def guard_main(start: SourceNode) -> list[Edit]:
@@ -117,8 +117,8 @@ def _indented(statement: SourceNode, heading: str) -> list[Edit]:
     return [Edit(statement, (line, 0), (line, 0), heading + step if line == first else step) for line in lines]
 
 
-def _line(source: SourceNode, number: int) -> str:
-    return source.process.code.texts[source.file].split("\n")[number - 1]
+def _line(target: SourceNode, number: int) -> str:
+    return target.process.code.texts[target.file].split("\n")[number - 1]
 
 
 def _indent(statement: SourceNode) -> str:

@@ -16,7 +16,7 @@ def setting(process: Process, name: str) -> str:
 
 
 def change_loader(process: Process, loader: Loader, **values: object) -> tuple[str, list[edits.Edit]]:
-    """Where to set these, in words, and the edits that do."""
+    """Returns a phrase that says where to set these values, and the edits that set them."""
     named = {setting(process, name): value for name, value in values.items()}
     what = words.listing(f"`{name}={value}`" for name, value in named.items())
     if framework_of(process).loader_prefix:

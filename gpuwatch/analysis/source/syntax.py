@@ -64,15 +64,15 @@ def find(process: Process, test: Callable[[Any], object], file: str | None = Non
     """In the order of the source."""
     files = {path: text for path, text in process.code.texts.items() if file in (None, path)}
     found = [SourceNode(process, path, node) for path, text in files.items() for node in _parents(text) if test(node)]
-    return sorted(found, key=lambda source: (source.file, source.node.lineno, source.node.col_offset))
+    return sorted(found, key=lambda each: (each.file, each.node.lineno, each.node.col_offset))
 
 
-def place(source: SourceNode | None) -> Location | None:
-    return source.location if source else None
+def place(node: SourceNode | None) -> Location | None:
+    return node.location if node else None
 
 
 def callee(node: ast.AST) -> str:
-    """The last part of the called name, or "" if the node is no call."""
+    """The last part of the called name, or "" if the node is not a call."""
     function = node.func if isinstance(node, ast.Call) else None
     return getattr(function, "attr", None) or getattr(function, "id", "")
 
@@ -82,7 +82,7 @@ def calls_to(process: Process, *names: str) -> list[SourceNode]:
 
 
 def calls_on_line(process: Process, frame: Frame, *names: str) -> list[SourceNode]:
-    """Of exactly these names."""
+    """Unlike `calls_to`, the name must match exactly."""
     return find(process, lambda node: callee(node) in names and _covers(node, frame.line), frame.file)
 
 

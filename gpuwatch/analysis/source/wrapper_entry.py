@@ -1,4 +1,4 @@
-"""Finds the line at which a script goes round a wrapper, DataParallel or DDP, into the module inside."""
+"""Finds the line at which a script bypasses DataParallel or DDP and calls the module inside it."""
 
 import ast
 import itertools

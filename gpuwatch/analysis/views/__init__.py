@@ -1,1 +1,1 @@
-"""Shapes the evidence for the reports: folds, bins and sums it. It finds no faults."""
+"""Groups, bins and sums the measurements for the reports. It finds no faults."""

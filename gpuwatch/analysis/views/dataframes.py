@@ -38,9 +38,9 @@ def tables(job: Job, diagnosis: Diagnosis) -> dict[str, pd.DataFrame]:
         "module_calls": [row for process in run.job.processes for row in _calls(process)],
     }
     columns: dict[str, list[dict[str, Any]]] = {
-        "utilization": [{"device": b.id, "time": b.utilization[0], "percent": 100 * b.utilization[1]} for b in gpus],
+        "utilization": [{"device": g.id, "time": g.utilization[0], "percent": 100 * g.utilization[1]} for g in gpus],
         "readings": [
-            {"device": b.id} | {k: v.astype(float) for k, v in b.readings.items()} for b in gpus if b.readings
+            {"device": g.id} | {k: v.astype(float) for k, v in g.readings.items()} for g in gpus if g.readings
         ],
         "steps": [{"rank": rank, "step": events.counts, "time": events.times} for rank, events in steps],
         "probes": list(map(_samples, samples)),

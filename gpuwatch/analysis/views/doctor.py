@@ -1,4 +1,4 @@
-"""Reads the diagnosis of a script that only starts CUDA as one of the machine."""
+"""Turns the diagnosis of a script that only starts CUDA into a description of the machine."""
 
 from msgspec.structs import replace
 

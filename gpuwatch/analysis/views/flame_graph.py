@@ -43,12 +43,8 @@ def flame(samples: Samples, weights: dict[str, np.ndarray], label: str) -> Flame
 
 
 def _label(process: Process, frame: Frame) -> str:
-    file = (
-        process.code.short_path(frame.file)
-        if frame.user
-        else re.sub(r".*(-packages|python[\d.]+)[/\\]", "", frame.file)
-    )
-    return f"{frame.function} ({file}:{frame.line})"
+    in_library = re.sub(r".*(-packages|python[\d.]+)[/\\]", "", frame.file)
+    return f"{frame.function} ({process.code.short_path(frame.file) if frame.user else in_library}:{frame.line})"
 
 
 def _freeze(label: str, node: _Node, thinnest: float) -> FlameNode:

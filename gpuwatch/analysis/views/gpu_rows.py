@@ -1,4 +1,4 @@
-"""Each GPU's answer, and the folding of GPUs that fared alike."""
+"""Describes each GPU, and groups GPUs with similar results."""
 
 from typing import Literal
 
@@ -19,7 +19,7 @@ _UNFOLDED, _MOST_GROUPS = 4, 12
 _ALIKE = 0.1  # ledgers that differ by less, in every entry
 _WORTH_A_WORD = 0.15
 _CAUSE_PHRASES = {
-    causes.UNEXPLAINED: "for no reason that was seen",
+    causes.UNEXPLAINED: "for an unknown reason",
     causes.WAITING_ON_PEERS: "waiting for other ranks",
 }
 
@@ -56,9 +56,8 @@ def describe_gpu(run: MeasuredRun, gpu: Gpu, findings: list[Finding]) -> GpuSumm
         summary.busy_share, summary.ledger = shares[0][causes.BUSY], shares[1]
         summary.idle_by_cause = {entry: share for entry, share in shares[0].items() if entry != causes.BUSY}
     if summary.busy_share is None:
-        summary.status = {"working": "stuck" if run.hang else "got work", "idle": "no work"}.get(
-            summary.state, "unknown"
-        )
+        without_timing = {"working": "stuck" if run.hang else "got work", "idle": "no work"}
+        summary.status = without_timing.get(summary.state, "unknown")
     elif summary.busy_share >= 0.5:
         summary.status = f"busy {words.percent(summary.busy_share)}"
     else:
@@ -110,7 +109,7 @@ def _without_finding(run: MeasuredRun, gpu: Gpu, summary: GpuSummary) -> str:
         return "What ran on it was not recorded."
     if not gpu.processes:
         if (summary.busy_share or 0) >= _WORTH_A_WORD:
-            return "Busy with work that is in no module call, such as plain tensor operations."
+            return "Busy with work outside any module call, such as plain tensor operations."
         ranks = sum(process.host == gpu.host for process in run.job.ranks.values())
         started = [f"The job has {words.count(ranks, 'rank')} on this host."] if ranks else []
         return " ".join(["Idle, and no rule explains why.", *what_was_seen(run, [gpu]), *started])
@@ -120,7 +119,7 @@ def _without_finding(run: MeasuredRun, gpu: Gpu, summary: GpuSummary) -> str:
     cause, share = max(summary.idle_by_cause.items(), key=lambda pair: pair[1])
     if 1 - (summary.busy_share or 0) < _WORTH_A_WORD:
         return "Kept busy."
-    phrase = _CAUSE_PHRASES.get(cause, f"under `{cause}`, too little or too seldom for a finding")
+    phrase = _CAUSE_PHRASES.get(cause, f"because of `{cause}`, which is too small or too rare for a finding")
     return f"{ran} Idle {words.percent(share)} of the time {phrase}."
 
 

@@ -1,4 +1,4 @@
-"""The module tree against the devices, with alike siblings folded."""
+"""The module tree, with each module's calls on each device. Similar siblings share a row."""
 
 from __future__ import annotations
 
@@ -25,17 +25,17 @@ class _Branch:
     children: dict[object, _Branch] = field(default_factory=dict)
     wrapper: str | None = None
     location: Location | None = None
-    likeness: int = 0  # equal for branches of the same build that ran in the same places
+    likeness: int = 0  # equal for branches with the same structure that ran in the same places
 
 
 def module_map(run: MeasuredRun, columns: dict[str, Gpu]) -> ModuleMap:
-    """`columns` has the GPU that stands for each group."""
+    """`columns` has the GPU that represents each group."""
     processes = dict.fromkeys([*filter(None, [run.lead]), *(p for gpu in columns.values() for p in gpu.processes[:8])])
     column_of = {gpu: title for title, gpu in columns.items()}
     top = _Branch("", "")
     for process in processes:
         titles = {index: column_of.get(gpu) for index, gpu in run.inventory.visible(process).items()}
-        _graft(top, process, titles | {CPU: _CPU_COLUMN})
+        _add_modules(top, process, titles | {CPU: _CPU_COLUMN})
     _prune(top)
     rows: list[ModuleRow] = []
     _flatten(top, "", 0, rows)
@@ -55,7 +55,7 @@ def module_map(run: MeasuredRun, columns: dict[str, Gpu]) -> ModuleMap:
     )
 
 
-def _graft(top: _Branch, process: Process, columns: dict[int, str | None]) -> None:
+def _add_modules(top: _Branch, process: Process, columns: dict[int, str | None]) -> None:
     branches: dict[int, _Branch] = {}
     roots: Counter[str] = Counter()
     for root in (module for module in process.modules.values() if module.parent not in process.modules):
@@ -99,22 +99,24 @@ def _folding_key(child: tuple[object, _Branch]) -> object:
     return branch.likeness if branch.name.isdigit() else key
 
 
-def _flatten(parent: _Branch, prefix: str, depth: int, rows: list[ModuleRow], twins: tuple[_Branch, ...] = ()) -> None:
-    """`twins` are the branches folded into `parent`, whose calls count with its own."""
+def _flatten(
+    parent: _Branch, prefix: str, depth: int, rows: list[ModuleRow], folded_with: tuple[_Branch, ...] = ()
+) -> None:
+    """`folded_with` are the branches folded into `parent`, whose calls count with its own."""
     paths: Counter[str] = Counter()
     for _, alike in groupby(parent.children.items(), _folding_key):
         run = list(alike)
-        for folded in [run] if len(run) >= _FEWEST_FOLDED else [[item] for item in run]:
+        for folded in [run] if len(run) >= _FEWEST_FOLDED else [[child] for child in run]:
             branch = folded[0][1]
-            all_processes = [
-                each.children[key] for each in (parent, *twins) for key, _ in folded if key in each.children
+            merged = [
+                each.children[key] for each in (parent, *folded_with) for key, _ in folded if key in each.children
             ]
             paths[branch.name] += 1
             path = prefix + (branch.name if paths[branch.name] == 1 else f"{branch.name} ({paths[branch.name]})")
             cells = {
                 column: Cell(
-                    sum(each.cells[column].calls for each in all_processes),
-                    sum(each.cells[column].outside_wrapper for each in all_processes),
+                    sum(each.cells[column].calls for each in merged),
+                    sum(each.cells[column].outside_wrapper for each in merged),
                     cell.shape,
                 )
                 for column, cell in branch.cells.items()
@@ -132,4 +134,4 @@ def _flatten(parent: _Branch, prefix: str, depth: int, rows: list[ModuleRow], tw
                     wrapper=branch.wrapper,
                 )
             )
-            _flatten(branch, f"{path}.", depth + 1, rows, tuple(all_processes[1:]))
+            _flatten(branch, f"{path}.", depth + 1, rows, tuple(merged[1:]))

@@ -13,7 +13,7 @@ from gpuwatch.analysis.recorded.process import Process
 from gpuwatch.analysis.timing.last_position import last_position
 from gpuwatch.device_mask import MASK_VARIABLE
 from gpuwatch.recording import sources
-from gpuwatch.recording.facts import COLLECTIVE, NONE, Driver, Ended, Missing, Torch
+from gpuwatch.recording.facts import COLLECTIVE, Driver, Ended, Missing, Torch
 
 _MOST_RANK_ROWS = 16
 _NOTABLE_OFFSET = 0.05
@@ -44,7 +44,7 @@ def _facts(job: Job, processes: list[Process]) -> dict[str, str]:
     facts |= {name: value for name, value in info.environment.items() if value and name.startswith(_SHOWN_VARIABLES)}
     facts[MASK_VARIABLE] = "not set" if mask is None else mask or "empty"
     if abs(offset) >= _NOTABLE_OFFSET:
-        facts["Clock"] = f"{offset:+.2f} s from the first host's, corrected for"
+        facts["Clock"] = f"{offset:+.2f} s from the first host's; times are corrected for this"
     return facts
 
 
@@ -69,9 +69,7 @@ def crash(run: MeasuredRun) -> Crash | None:
     lines = raised.message.strip().split("\n")
     again = next((n for n, line in reversed(list(enumerate(lines))) if re.match(r"[\w.]+(Error|Exception): ", line)), 0)
     message = "\n".join(lines[again:]).removeprefix(f"{raised.kind}: ")
-    location = (raised.replica_stack != NONE and process.stacks.locate(raised.replica_stack)) or process.stacks.locate(
-        raised.stack
-    )
+    location = process.stacks.locate(raised.replica_stack, raised.stack)
     ended, rank = process.facts.last(Ended), process.rank if process.world > 1 else None
     code = (ended and ended.exit_code) or job.exit_code
     message = "" if raised.kind == "SystemExit" and message == str(code) else message[:1000]
@@ -112,43 +110,45 @@ def ranks(run: MeasuredRun) -> list[RankRow]:
 
 
 def notes(run: MeasuredRun) -> list[str]:
-    job, said = run.job, []
+    job, lines = run.job, []
     if job.virtual:
-        said.append("This was a dry run on virtual GPUs: it shows placement, and says nothing about GPU time.")
+        lines.append("This was a dry run on virtual GPUs: it shows placement, and says nothing about GPU time.")
     if job.running:
-        said.append(f"The job is still running; this covers its first {words.duration(job.seconds)}.")
+        lines.append(f"The job is still running; this covers its first {words.duration(job.seconds)}.")
     if untested := next((each for p in job.processes for each in p.facts.all(Torch) if each.untested), None):
-        said.append(f"gpuwatch has not been tested with torch {untested.version}.")
+        lines.append(f"gpuwatch has not been tested with torch {untested.version}.")
     if run.lead and not job.virtual and run.lead.trains and not run.samples[run.lead].long_enough:
-        said.append("The run was too short to judge timing: that takes a second of steady steps or more.")
+        lines.append("The run was too short to judge timing: that takes a second of steady steps or more.")
     for file in dict.fromkeys(p.code.short_path(file) for p in job.processes for file in p.code.changed_files):
-        said.append(f"{file} was edited after the launch, so its lines are not quoted. Their numbers are as they were.")
+        lines.append(f"{file} was edited after the launch, so its lines are not quoted. Line numbers are from before.")
     damage = [each.why for p in job.all_processes for each in p.facts.all(Missing) if each.what == sources.DAMAGED]
-    said += [f"{why}." for why in damage[:3]] + [f"{len(damage) - 3} more places were skipped."] * (len(damage) > 3)
-    said += run.earlier.notes(run.steps(run.lead) if run.lead else 0)
+    lines += [f"{why}." for why in damage[:3]]
+    if len(damage) > 3:
+        lines.append(f"{len(damage) - 3} more places were skipped.")
+    lines += run.earlier.notes(run.steps(run.lead) if run.lead else 0)
     if job.restarted:
         who = words.numbered("Rank", (process.rank or 0 for process in job.restarted))
-        said.append(f"{who} restarted; this covers the last attempt.")
-    return said
+        lines.append(f"{who} restarted; this covers the last attempt.")
+    return lines
 
 
 def not_measured(run: MeasuredRun) -> list[str]:
     job = run.job
-    said = [
+    lines = [
         f"{words.sentence(each.what)}: {each.why}."
         for process in job.all_processes
         for each in process.facts.all(Missing)
     ]
     if job.virtual:
-        said.append(
+        lines.append(
             "Utilization, power and clocks: the GPUs were virtual. Memory counts tensors only, and is a lower bound."
         )
     elif unread := [gpu for gpu in run.inventory.gpus if not gpu.hidden and not gpu.read_by]:
-        said.append(f"NVML's readings of {titles(unread)}: it lists no GPU with that UUID.")
+        lines.append(f"NVML's readings of {titles(unread)}: it lists no GPU with that UUID.")
     if not job.running:
         for process in [each for each in job.processes if not each.has_ended][:4]:
             who = f"rank {process.rank}" if process.world > 1 else f"process {process.info.pid}"
-            said.append(
+            lines.append(
                 f"Whatever {who} did after {words.duration(process.end)}: its recording ends there, unfinished."
             )
-    return list(dict.fromkeys(said))
+    return list(dict.fromkeys(lines))

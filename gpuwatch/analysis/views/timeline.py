@@ -1,4 +1,4 @@
-"""Thins readings of any length to a fixed number of bins, keeping the lows so that short stalls survive."""
+"""Reduces readings to at most 1,000 bins. Each bin keeps its lowest reading, so that short stalls stay visible."""
 
 import numpy as np
 

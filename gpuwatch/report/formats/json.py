@@ -35,7 +35,7 @@ def render_json(diagnosis: Diagnosis) -> str:
         "hosts": diagnosis.hosts,
         "not_measured": diagnosis.not_measured,
     }
-    # Through msgspec, which writes NaN as null, and then to ASCII, which any stream can take and no terminal obeys.
+    # Through msgspec, which writes NaN as null, and then to ASCII, which is safe for any stream or terminal.
     return json.dumps(json.loads(msgspec.json.encode(document)), indent=2) + "\n"
 
 

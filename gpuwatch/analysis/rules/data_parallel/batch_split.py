@@ -1,19 +1,11 @@
-"""DataParallel is called, but shares out the batch, or the memory, badly."""
+"""DataParallel is called, but it divides the batch or the memory badly between the GPUs."""
 
 import math
 import re
 
 from gpuwatch.analysis import words
-from gpuwatch.analysis.rules import (
-    Family,
-    Finding,
-    Findings,
-    MeasuredRun,
-    Process,
-    Rule,
-    thresholds,
-    titles,
-)
+from gpuwatch.analysis.gpus.gpu import titles
+from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Process, Rule, UnusedGpuRule, thresholds
 from gpuwatch.analysis.rules.helpers import (
     crashed_with,
     data_parallels,
@@ -52,11 +44,12 @@ def _ended_the_run(run: MeasuredRun, process: Process, split: Split) -> bool:
     return split.calls == 1 and in_replica
 
 
-@Rule("split-mismatch", Family.DATA_PARALLEL, each_process=True, explains_unused_gpus=True)
+@UnusedGpuRule("split-mismatch", Family.DATA_PARALLEL)
 def split_mismatch(run: MeasuredRun, process: Process) -> Findings:
-    """Cause: the arguments split into different numbers of chunks, and DataParallel drops the surplus. **Rows vanish.**
-    Proof: the shapes of all tensor arguments, nested ones too, at every call.
-    Fix: `dim=` the axis that the arguments share. (diff)
+    """Cause: the arguments split into different numbers of chunks, and DataParallel drops the extra chunks. **Part of
+    the batch is lost without an error.**
+    Proof: gpuwatch checks the shapes of all tensor arguments, including nested ones, at every call.
+    Fix: pass `dim=` with the batch axis that the arguments share. (diff)
     """
     for wrapper in data_parallels(process):
         uneven = [split for split in _splits(process, wrapper) if _is_uneven(split)]
@@ -64,8 +57,8 @@ def split_mismatch(run: MeasuredRun, process: Process) -> Findings:
             continue
         split, dim, devices = uneven[0], wrapper.dim, len(wrapper.device_ids)
         short = min(split.arguments, key=lambda argument: argument.chunks)
-        cut = next((argument for argument in split.arguments if argument.chunks > split.replicas), None)
-        # The first call of its kind, and the last call of all.
+        truncated = next((argument for argument in split.arguments if argument.chunks > split.replicas), None)
+        # The crash is explained if this was both the first call with these shapes and the last call of the run.
         crashed = run.job.crashed is process and split.calls == 1 and split.id == max(process.facts.by_id(Split))
         facts = [
             f"`{each.name}` has shape {words.shape(each.shape)}: along dim {dim} it splits into "
@@ -73,10 +66,10 @@ def split_mismatch(run: MeasuredRun, process: Process) -> Findings:
             for each in split.arguments[:6]
         ]
         effect = f"some replicas get no `{short.name}`"
-        if cut:
-            rows = cut.shape[dim]
-            lost = f"{rows - split.replicas * math.ceil(rows / devices)} of the {rows} rows of `{cut.name}`"
-            effect = f"{lost} {'are dropped' if crashed else 'silently vanish'}"
+        if truncated:
+            rows = truncated.shape[dim]
+            lost = f"{rows - split.replicas * math.ceil(rows / devices)} of the {rows} rows of `{truncated.name}`"
+            effect = f"{lost} {'are dropped' if crashed else 'are silently dropped'}"
             facts.append(
                 "DataParallel pairs the chunks up and drops the rest without an error, so only "
                 f"{split.replicas} of {devices} replicas ran."
@@ -98,7 +91,7 @@ def split_mismatch(run: MeasuredRun, process: Process) -> Findings:
             diff=edits.diff(changes),
             modules=[process.modules.path(wrapper.inner)],
             explains_crash=crashed,
-            corrupts_training=bool(cut),
+            corrupts_training=bool(truncated),
         )
 
 
@@ -123,11 +116,11 @@ def _how_to_split(
     if rows in short.shape:
         axis = short.shape.index(rows)
         return (
-            f"`{short.name}` has the batch's {rows} rows along dim={axis}, as an RNN's hidden state does. "
+            f"`{short.name}` has the batch's {rows} samples along dim={axis}, as an RNN's hidden state does. "
             f"Pass `{short.name}.transpose({dim}, {axis})`, and transpose it back inside forward()."
         ), []
     return (
-        f"Give every tensor argument the batch's size along dim {dim}. If `{short.name}` is the same for all rows, "
+        f"Give every tensor argument the batch's size along dim {dim}. If `{short.name}` is the same for all samples, "
         "expand it to that size, or keep it in the module with `register_buffer`."
     ), []
 
@@ -141,17 +134,11 @@ def _batch_axis(arguments: list[Argument], current: int) -> int | None:
     return None
 
 
-@Rule(
-    "batch-too-small",
-    Family.DATA_PARALLEL,
-    each_process=True,
-    explains_unused_gpus=True,
-    gives_way_to=("split-mismatch",),
-)
+@UnusedGpuRule("batch-too-small", Family.DATA_PARALLEL, gives_way_to=("split-mismatch",))
 def batch_too_small(run: MeasuredRun, process: Process) -> Findings:
-    """Cause: the batch makes fewer chunks than there are GPUs: 1 row on 2, or 9 rows on 4.
-    Proof: over half of the training calls did so, or one that did crashed.
-    Fix: a multiple of the number of GPUs.
+    """Cause: the batch splits into fewer chunks than there are GPUs, such as 1 sample on 2 GPUs or 9 samples on 4.
+    Proof: this happened in more than half of the training calls, or in a call that crashed.
+    Fix: make the batch size a multiple of the number of GPUs.
     """
     for wrapper in data_parallels(process):
         splits, devices = _splits(process, wrapper), len(wrapper.device_ids)
@@ -167,24 +154,22 @@ def batch_too_small(run: MeasuredRun, process: Process) -> Findings:
         rows, idle = argument.shape[wrapper.dim], gpus_at(run, process, wrapper.device_ids[chunks:])
         per_chunk = math.ceil(rows / devices)
         facts = [
-            (
-                f"`{argument.name}` has shape {words.shape(argument.shape)}. Along dim {wrapper.dim} that makes "
-                f"{words.count(chunks, 'chunk')} of up to {words.count(per_chunk, 'row')}, and a GPU with no chunk "
-                "gets no work."
-            ),
+            f"`{argument.name}` has shape {words.shape(argument.shape)}. Along dim {wrapper.dim} that makes "
+            f"{words.count(chunks, 'chunk')} of up to {words.count(per_chunk, 'sample')}, and a GPU with no chunk "
+            "gets no work.",
             f"{short_calls:,} of {words.count(all_calls, 'call')} had too few chunks.",
             *what_was_seen(run, without_work(idle), process),
         ]
         fix = f"Make {framework_of(process).batch_size} a multiple of {devices}, such as {per_chunk * devices}."
         if rows == 1 and len(argument.shape) > 2:
-            fix += " If the batch lies along another axis, name it with `dim=`."
+            fix += " If the batch is on another axis, pass that axis as `dim=`."
         if fatal:
             facts.append("Keyword arguments are copied to every GPU, so a replica was called with them and no batch.")
             fix += " Drop a short last batch with `drop_last=True`."
         yield Finding(
             severity="critical",
             devices=ids(idle),
-            title=f"A batch of {words.count(rows, 'row')} fills only {chunks} of DataParallel's {devices} GPUs.",
+            title=f"A batch of {words.count(rows, 'sample')} fills only {chunks} of DataParallel's {devices} GPUs.",
             evidence=facts,
             fix=fix,
             measurements={"rows": rows, "chunks": chunks, "gpus": devices, "calls": short_calls},
@@ -194,18 +179,11 @@ def batch_too_small(run: MeasuredRun, process: Process) -> Findings:
         )
 
 
-@Rule(
-    "device-excluded",
-    Family.DATA_PARALLEL,
-    title_names_gpus=True,
-    each_process=True,
-    explains_unused_gpus=True,
-    gives_way_to=("mask-too-late",),
-)
+@UnusedGpuRule("device-excluded", Family.DATA_PARALLEL, title_names_gpus=True, gives_way_to=("mask-too-late",))
 def device_excluded(run: MeasuredRun, process: Process) -> Findings:
     """Cause: `device_ids` leaves out GPUs that are visible, free and hold none of the program's tensors.
-    Proof: the wrapper's `device_ids`, and no use of those GPUs.
-    Fix: drop `device_ids`, or hide the GPUs. (diff)
+    Proof: those GPUs are not in any wrapper's `device_ids`, and nothing used them.
+    Fix: remove `device_ids`, or hide the GPUs. (diff)
     """
     wrappers = [wrapper for wrapper in data_parallels(process) if wrapper.calls]
     named = gpus_at(run, process, {index for each in data_parallels(process) for index in each.device_ids})
@@ -215,6 +193,7 @@ def device_excluded(run: MeasuredRun, process: Process) -> Findings:
         return
     wrapper = max(wrappers, key=lambda each: each.calls)
     construction = syntax.call_at(process, wrapper.stack, "DataParallel", "data_parallel")
+    built_at = process.stacks.locate(wrapper.stack) or syntax.place(construction)
     wider = wrapper.device_ids + [gpu.seen_by[process] for gpu in left_out]
     everything = wider == list(run.inventory.visible(process))
     changes = edits.set_keywords(construction, {"device_ids": 1}, device_ids=None if everything else wider)
@@ -230,9 +209,7 @@ def device_excluded(run: MeasuredRun, process: Process) -> Findings:
         ],
         fix=f"{widen}. If the others are not yours to use, hide them with `CUDA_VISIBLE_DEVICES`.",
         measurements={"gpus_lost": len(left_out)},
-        location=process.stacks.locate(wrapper.stack)
-        or syntax.place(construction)
-        or process.stacks.locate(wrapper.call_stack),
+        location=built_at or process.stacks.locate(wrapper.call_stack),
         diff=None if wrapper.module == NONE else edits.diff(changes),
         modules=[process.modules.path(wrapper.inner)],
     )
@@ -241,8 +218,8 @@ def device_excluded(run: MeasuredRun, process: Process) -> Findings:
 @Rule("gather-imbalance", Family.DATA_PARALLEL, each_process=True)
 def gather_imbalance(run: MeasuredRun, process: Process) -> Findings:
     """Cause: DataParallel gathers large outputs on one GPU.
-    Proof: that GPU's tensors peak a third above the others', the outputs are at least 4 MiB and a fifth of the surplus,
-    and gradients and optimizer state cannot explain it.
+    Proof: that GPU's peak tensor memory is a third higher than the others'. The outputs are at least 4 MiB and a fifth
+    of the difference, and gradients and optimizer state cannot explain it.
     Fix: compute the loss inside `forward()`.
     """
     for wrapper in data_parallels(process):

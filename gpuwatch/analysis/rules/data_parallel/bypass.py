@@ -1,4 +1,4 @@
-"""A DataParallel exists, and its module does the work outside it."""
+"""The script builds a DataParallel, but runs the wrapped module without it."""
 
 import ast
 from dataclasses import dataclass
@@ -6,27 +6,9 @@ from typing import Literal
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.diagnosis import Location
-from gpuwatch.analysis.rules import (
-    Call,
-    Family,
-    Finding,
-    Findings,
-    Gpu,
-    MeasuredRun,
-    Process,
-    Rule,
-    thresholds,
-    titles,
-)
-from gpuwatch.analysis.rules.helpers import (
-    count_of,
-    data_parallels,
-    gpus_at,
-    ids,
-    what_was_seen,
-    without_work,
-    work_of,
-)
+from gpuwatch.analysis.gpus.gpu import Gpu, titles
+from gpuwatch.analysis.rules import Call, Family, Finding, Findings, MeasuredRun, Process, UnusedGpuRule, thresholds
+from gpuwatch.analysis.rules.helpers import count_of, data_parallels, gpus_at, ids, what_was_seen, without_work, work_of
 from gpuwatch.analysis.source import edits, syntax
 from gpuwatch.analysis.source.wrapper_entry import Entry, call_the_wrapper, entry_into, wrapper_name
 from gpuwatch.analysis.words import at
@@ -40,7 +22,7 @@ _ONLY_FORWARD = "DataParallel splits a batch only inside its own `forward()`"
 class Bypass:
     process: Process
     wrapper: Wrapper
-    bare: list[Call]
+    outside: list[Call]
     share: float  # of the wrapped module's work
 
     @property
@@ -48,7 +30,7 @@ class Bypass:
         if self.wrapper.calls:
             return "bypassed"
         own = self.process.modules.get(self.wrapper.module)
-        dropped = all(call.site.dropped for call in self.bare)
+        dropped = all(call.site.dropped for call in self.outside)
         return "discarded" if dropped else "unused" if own and own.parent != NONE else "bypassed"
 
     @property
@@ -67,7 +49,7 @@ class Bypass:
     def entries(self) -> list[Entry]:
         """In the order in which they first ran."""
         by_stack: dict[int, float] = {}
-        for call in self.bare:
+        for call in self.outside:
             by_stack[call.site.stack] = by_stack.get(call.site.stack, 0) + call.work
         entries: dict[object, Entry] = {}
         for stack, work in by_stack.items():
@@ -79,35 +61,35 @@ class Bypass:
 
 def _bypasses(process: Process, use: Literal["bypassed", "discarded", "unused"]) -> list[Bypass]:
     bypasses = [bypass for wrapper in data_parallels(process) if (bypass := _bypass(process, wrapper))]
-    if work_of(call for bypass in bypasses for call in bypass.bare) < thresholds.SOME_WORK * work_of(process.calls):
+    if work_of(call for bypass in bypasses for call in bypass.outside) < thresholds.SOME_WORK * work_of(process.calls):
         return []
-    return sorted((each for each in bypasses if each.use == use), key=lambda each: -work_of(each.bare))
+    return sorted((each for each in bypasses if each.use == use), key=lambda each: -work_of(each.outside))
 
 
 def _bypass(process: Process, wrapper: Wrapper) -> Bypass | None:
-    bare = [call for call in process.calls if call.site.bypassed == wrapper.id and call.site.device >= 0]
+    outside = [call for call in process.calls if call.site.bypassed == wrapper.id and call.site.device >= 0]
     inside = [call for call in process.calls if call.site.wrapper == wrapper.id]
-    if len(wrapper.device_ids) < 2 or not work_of(bare):
+    if len(wrapper.device_ids) < 2 or not work_of(outside):
         return None
     built = process.stacks.user_frame(wrapper.stack)
-    # One may be built only to get a checkpoint's "module." keys.
+    # A script may build a wrapper only to get a checkpoint's "module." keys.
     if built and not wrapper.calls and "state_dict(" in process.code.line_of(built):
         return None
-    total = work_of(bare) + work_of(inside)
+    total = work_of(outside) + work_of(inside)
     # A brief evaluation is harmless. Part of every training step is not, even a small part.
-    training = [call for call in bare if call.site.grad]
+    training = [call for call in outside if call.site.grad]
     wrapper_calls = max((call.count for call in inside), default=0)
     every_step = (
         any(call.count >= wrapper_calls / 2 for call in training) and work_of(training) >= thresholds.SOME_WORK * total
     )
-    share = work_of(bare) / total
-    return Bypass(process, wrapper, bare, share) if every_step or share > thresholds.MOST_WORK else None
+    share = work_of(outside) / total
+    return Bypass(process, wrapper, outside, share) if every_step or share > thresholds.MOST_WORK else None
 
 
-def _idle(run: MeasuredRun, bypasses: list[Bypass]) -> tuple[list[Gpu], list[Gpu]]:
+def _used_and_idle_gpus(run: MeasuredRun, bypasses: list[Bypass]) -> tuple[list[Gpu], list[Gpu]]:
     """The GPUs that did the work, and those that the wrappers would have added."""
     process = bypasses[0].process
-    used = {call.site.device for bypass in bypasses for call in bypass.bare}
+    used = {call.site.device for bypass in bypasses for call in bypass.outside}
     wanted = {index for bypass in bypasses for index in bypass.wrapper.device_ids}
     return gpus_at(run, process, sorted(used)), gpus_at(run, process, sorted(wanted - used))
 
@@ -123,17 +105,17 @@ def _modules(bypasses: list[Bypass]) -> list[str]:
     return [bypass.process.modules.path(bypass.wrapper.inner) for bypass in bypasses]
 
 
-@Rule("wrapper-bypassed", Family.DATA_PARALLEL, each_process=True, explains_unused_gpus=True)
+@UnusedGpuRule("wrapper-bypassed", Family.DATA_PARALLEL)
 def wrapper_bypassed(run: MeasuredRun, process: Process) -> Findings:
-    """Cause: the wrapped module works outside its DataParallel: `model.module.encode(x)`, an alias, a forwarded method.
-    Proof: over half of the module's work, or a tenth of it in every training step, ran outside the wrapper. Saving
-    through `.module`, or a brief evaluation, is no finding.
+    """Cause: the wrapped module runs outside its DataParallel, as in `model.module.encode(x)`, or through an alias.
+    Proof: more than half of the module's work, or a tenth of it in every training step, ran outside the wrapper. Saving
+    through `.module`, or a brief evaluation, is not reported.
     Fix: do the work in `forward()` and call the wrapper. (diff)
     """
     if not (bypasses := _bypasses(process, "bypassed")):
         return
     first = bypasses[0]
-    used, idle = _idle(run, bypasses)
+    used, idle = _used_and_idle_gpus(run, bypasses)
     entries = first.entries
     main = next(entry for entry in entries if entry.work >= max(each.work for each in entries) / 4)
     model = wrapper_name(process, first.wrapper, main)
@@ -143,18 +125,19 @@ def wrapper_bypassed(run: MeasuredRun, process: Process) -> Findings:
         use = f"was called {words.times(calls)}, but" if calls else "was never called:"
         how_much = f"about {words.percent(bypass.share)} of the module's work" if calls else "all of the module's work"
         built = f", built at {bypass.built_at}," if bypass.built_at else ""
-        observed = words.count(count_of(bypass.bare), "observed call")
+        observed = words.count(count_of(bypass.outside), "observed call")
         facts.append(f"The wrapper around `{bypass.kind}`{built} {use} {how_much} ({observed}) ran outside it.")
     others = [entry for bypass in bypasses for entry in bypass.entries if entry.frame != main.frame]
     if others:
         facts.append(f"The same happens where {words.listing(_quote(process, entry) for entry in others)}.")
     facts.append(f"{_ONLY_FORWARD}. `.module` is the original model, so whatever is called on it stays on one GPU.")
 
+    in_training = any(call.site.grad for call in first.outside)
     methods = list(dict.fromkeys(entry.method for entry in entries if entry.method not in ("", "forward")))
     changes = [edit for bypass in bypasses for entry in bypass.entries for edit in call_the_wrapper(process, entry)]
     if methods and main.in_library and main.method != "forward":
         fix = (
-            f"`{main.method}()` is a library's, and DataParallel cannot split it. "
+            f"`{main.method}()` is a library's method, and DataParallel cannot split it. "
             f"Start one process for each GPU, each with its own `{first.kind}` and its own share of the inputs."
         )
     elif methods:
@@ -168,9 +151,7 @@ def wrapper_bypassed(run: MeasuredRun, process: Process) -> Findings:
     else:
         fix = f"Call the wrapper itself, `{model}(...)`, and not the module inside it or that module's layers."
     yield Finding(
-        severity="critical"
-        if first.share > thresholds.MOST_WORK and any(call.site.grad for call in first.bare)
-        else "warning",
+        severity="critical" if first.share > thresholds.MOST_WORK and in_training else "warning",
         devices=ids(idle),
         title=f"DataParallel was bypassed: {_quote(process, main)}, which runs on {titles(used)} alone.",
         evidence=[facts[0], *what_was_seen(run, without_work(idle), process), *facts[1:]],
@@ -182,7 +163,7 @@ def wrapper_bypassed(run: MeasuredRun, process: Process) -> Findings:
     )
 
 
-@Rule("wrapper-discarded", Family.DATA_PARALLEL, each_process=True, explains_unused_gpus=True)
+@UnusedGpuRule("wrapper-discarded", Family.DATA_PARALLEL)
 def wrapper_discarded(run: MeasuredRun, process: Process) -> Findings:
     """Cause: the result of `nn.DataParallel(model)` was not kept.
     Proof: the wrapper was never called, and no longer existed when its module ran.
@@ -192,7 +173,7 @@ def wrapper_discarded(run: MeasuredRun, process: Process) -> Findings:
         return
     bypasses = sorted(bypasses, key=lambda bypass: bypass.wrapper.id)
     first = bypasses[0]
-    used, idle = _idle(run, bypasses)
+    used, idle = _used_and_idle_gpus(run, bypasses)
     names = [_wrapped_name(bypass.construction) for bypass in bypasses]
     facts = [
         f"The wrapper around `{name or bypass.kind}`{at(bypass.built_at, ' from ')} was gone, without a single call, "
@@ -207,11 +188,11 @@ def wrapper_discarded(run: MeasuredRun, process: Process) -> Findings:
     yield Finding(
         severity="critical",
         devices=ids(idle),
-        title=f"The DataParallel built{at(first.built_at)} is thrown away, so `{names[0] or first.kind}` runs bare "
-        f"on {titles(used)} alone.",
+        title=f"The DataParallel built{at(first.built_at)} is thrown away, so `{names[0] or first.kind}` runs on "
+        f"{titles(used)} alone.",
         evidence=facts,
         fix=_how_to_keep(first),
-        measurements={"calls_outside_wrapper": count_of(first.bare)},
+        measurements={"calls_outside_wrapper": count_of(first.outside)},
         location=first.built_at or process.code.location_of(first.entries[0].frame),
         diff=edits.diff(changes) if len(changes) == len(bypasses) else None,
         modules=_modules(bypasses),
@@ -229,12 +210,10 @@ def _how_to_keep(bypass: Bypass) -> str:
         )
     if statement and entry.frame and not _shares_scope(statement, entry.frame) and not name.startswith("self."):
         return (
-            f"A function cannot rebind its caller's variable. Have it return it: `return nn.DataParallel({name})`, "
-            "and keep and call what it returns."
+            f"A function cannot change its caller's variable. Use `return nn.DataParallel({name})`, "
+            "then keep the result in the caller and call it."
         )
-    return (
-        f"Keep the result and call it: `{name} = nn.DataParallel({name})`. Once, before the training loop, is enough."
-    )
+    return f"Keep the result and call it: `{name} = nn.DataParallel({name})`. Do it once, before the training loop."
 
 
 def _keep_the_wrapper(bypass: Bypass) -> edits.Edit | None:
@@ -259,7 +238,7 @@ def _shares_scope(statement: syntax.SourceNode, frame: Frame) -> bool:
 
 
 def _without_moves(node: ast.AST | None) -> ast.AST | None:
-    """`encoder`, in `encoder.train().cuda()`: these methods return the module itself."""
+    """Finds `encoder` in `encoder.train().cuda()`, since these methods return the module itself."""
     while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _RETURNS_SELF:
         node = node.func.value
     return node
@@ -270,7 +249,7 @@ def _wrapped_name(construction: syntax.SourceNode | None) -> str | None:
     return ast.unparse(node) if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) else None
 
 
-@Rule("wrapper-unused", Family.DATA_PARALLEL, each_process=True, explains_unused_gpus=True)
+@UnusedGpuRule("wrapper-unused", Family.DATA_PARALLEL)
 def wrapper_unused(run: MeasuredRun, process: Process) -> Findings:
     """Cause: a model holds a DataParallel as a child, and calls that child's layers directly.
     Proof: the wrapper was never called while its layers ran.
@@ -279,16 +258,14 @@ def wrapper_unused(run: MeasuredRun, process: Process) -> Findings:
     if not (bypasses := _bypasses(process, "unused")):
         return
     first = bypasses[0]
-    used, idle = _idle(run, bypasses)
+    used, idle = _used_and_idle_gpus(run, bypasses)
     own = process.modules[first.wrapper.module]
     holder, attribute = process.modules.kind(own.parent), f"`self.{own.name}`"
-    layers = [call.site.module for call in first.bare if call.work]
+    layers = [call.site.module for call in first.outside if call.work]
     facts = [
-        (
-            f"{attribute}{at(first.built_at, ' from ')} was never called, while the layers inside it "
-            f"({words.listing(f'`{process.modules.label(layer)}`' for layer in layers)}) were called directly, "
-            f"{words.count(count_of(call for call in first.bare if call.work), 'time')} as observed."
-        ),
+        f"{attribute}{at(first.built_at, ' from ')} was never called, while the layers inside it "
+        f"({words.listing(f'`{process.modules.label(layer)}`' for layer in layers)}) were called directly, "
+        f"{words.count(count_of(call for call in first.outside if call.work), 'time')} as observed.",
         *what_was_seen(run, without_work(idle), process),
         *(f"`{process.modules.label(other.wrapper.module)}` is never called either." for other in bypasses[1:]),
         f"Holding a wrapper does nothing for the layers in it: {_ONLY_FORWARD}.",
@@ -301,7 +278,7 @@ def wrapper_unused(run: MeasuredRun, process: Process) -> Findings:
         evidence=facts,
         fix=f"In `{holder}.forward()`, call `self.{own.name}(...)` in place of its layers. Or drop {attribute} and "
         f"wrap the whole model: `model = nn.DataParallel({holder}(...))`.",
-        measurements={"calls_outside_wrapper": count_of(first.bare)},
+        measurements={"calls_outside_wrapper": count_of(first.outside)},
         location=first.built_at or process.code.location_of(first.entries[0].frame),
         modules=[process.modules.path(module) for module in (own.id, *dict.fromkeys(layers))][:20],
     )

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from gpuwatch.analysis import words
-from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Process, Rule
+from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Process, UnusedGpuRule
 from gpuwatch.analysis.rules.helpers import crashed_with, data_parallels, device_name, gpus_at, ids
 from gpuwatch.analysis.source import edits, syntax
 from gpuwatch.analysis.words import at
@@ -17,7 +17,7 @@ _HOLDERS = {
     "attribute": "a plain attribute",
     "list": "held in a plain list",
     "dict": "held in a plain dict",
-    "helper object": "held by a helper object that is no registered module",
+    "helper object": "held by a helper object that is not a registered module",
     "autograd.Function": "held by an autograd.Function",
     "bound method": "a bound method of the original module",
     "closure": "held by a closure",
@@ -33,10 +33,10 @@ class _Explanation(NamedTuple):
     changes: list[edits.Edit]
 
 
-@Rule("replica-uses-original", Family.DATA_PARALLEL, each_process=True, explains_unused_gpus=True)
+@UnusedGpuRule("replica-uses-original", Family.DATA_PARALLEL)
 def replica_uses_original(run: MeasuredRun, process: Process) -> Findings:
     """Cause: a plain list, a bound method, a closure or `torch.compile` leads each replica back to the original module.
-    Proof: an original ran in a replica's thread, with weights on another GPU; or a compiled one crashed there.
+    Proof: a replica's thread ran an original module whose weights are on another GPU, or crashed in a compiled one.
     Fix: reach the layer by its registered name, or use an `nn.ModuleList`. (diff)
     """
     originals = [each for each in _uncopied_objects(process) if each.kind == "original"]
@@ -46,49 +46,42 @@ def replica_uses_original(run: MeasuredRun, process: Process) -> Findings:
         yield _finding(run, process, originals, _wrapped_twice(process) or _original(process, originals[0]))
 
 
-@Rule(
-    "unregistered-tensor",
-    Family.DATA_PARALLEL,
-    each_process=True,
-    explains_unused_gpus=True,
-    gives_way_to=("replica-uses-original",),
-)
+@UnusedGpuRule("unregistered-tensor", Family.DATA_PARALLEL, gives_way_to=("replica-uses-original",))
 def unregistered_tensor(run: MeasuredRun, process: Process) -> Findings:
     """Cause: a replica uses a tensor or layer that DataParallel does not copy: a plain attribute, or one in a
     container, a helper object, an `autograd.Function` or a global.
     Proof: a replica failed on a device mismatch, and the failing code reaches that tensor. The finding gives the path.
-    Fix: `register_buffer`, or an `nn.ModuleList`. (diff)
+    Fix: use `register_buffer`, or an `nn.ModuleList`. (diff)
     """
     if found := _uncopied_objects(process):
         yield _finding(run, process, found, _wrapped_twice(process) or _unregistered(process, found[0], found[1:]))
 
 
 def _uncopied_objects(process: Process) -> list[UncopiedObject]:
-    """A script may catch the error and go on. It was an error all the same."""
+    """Includes those whose error the script caught. The ones that crashed it come first."""
     return sorted(process.facts.all(UncopiedObject), key=lambda each: not each.crashed)
 
 
-def _finding(run: MeasuredRun, process: Process, found: list[UncopiedObject], said: _Explanation) -> Finding:
-    item = found[0]
+def _finding(run: MeasuredRun, process: Process, found: list[UncopiedObject], explanation: _Explanation) -> Finding:
+    uncopied = found[0]
     return Finding(
         measurements={"uncopied_objects": len(found)},
         severity="critical",
         devices=ids(gpus_at(run, process, sorted({each.replica_device for each in found}))),
-        title=said.title,
-        evidence=said.facts,
-        fix=said.fix,
-        location=process.stacks.locate(item.stack)
-        or process.stacks.locate(process.raised.stack if process.raised else NONE),
-        diff=edits.diff(said.changes),
-        modules=[process.modules.path(item.owner)],
-        explains_crash=item.crashed and crashed_with(run, "in replica"),
+        title=explanation.title,
+        evidence=explanation.facts,
+        fix=explanation.fix,
+        location=process.stacks.locate(uncopied.stack, process.raised.stack if process.raised else NONE),
+        diff=edits.diff(explanation.changes),
+        modules=[process.modules.path(uncopied.owner)],
+        explains_crash=uncopied.crashed and crashed_with(run, "in replica"),
     )
 
 
-def _compiled_inside(run: MeasuredRun, process: Process, met_original: bool) -> Finding | None:
-    """A compiled module passes every assignment on to its original, so copying it ties that into a loop."""
+def _compiled_inside(run: MeasuredRun, process: Process, ran_original: bool) -> Finding | None:
+    """A compiled module passes every assignment on to its original, so a copy of it ends up referring to itself."""
     raised = process.raised if run.job.crashed is process else None
-    if not raised or not crashed_with(run, "in replica") or not (met_original or raised.kind == "RecursionError"):
+    if not raised or not crashed_with(run, "in replica") or not (ran_original or raised.kind == "RecursionError"):
         return None
     for wrapper in (each for each in data_parallels(process) if each.calls):
         if any(process.modules.kind(module) == "OptimizedModule" for module in process.modules.subtree(wrapper.inner)):
@@ -102,7 +95,7 @@ def _compiled_inside(run: MeasuredRun, process: Process, met_original: bool) -> 
                 ],
                 fix="Wrap first and compile after: `torch.compile(nn.DataParallel(model))`. "
                 "Or use `DistributedDataParallel`, which copies nothing.",
-                location=process.stacks.locate(wrapper.stack) or process.stacks.locate(raised.stack),
+                location=process.stacks.locate(wrapper.stack, raised.stack),
                 modules=[process.modules.path(wrapper.inner)],
                 explains_crash=True,
             )
@@ -125,138 +118,133 @@ def _wrapped_twice(process: Process) -> _Explanation | None:
     return None
 
 
-def _expression(item: UncopiedObject) -> str:
-    is_variable = item.via == "global" or (item.via == "closure" and item.kind == "tensor")
-    return item.path if is_variable else f"self.{item.path}"
+def _expression(uncopied: UncopiedObject) -> str:
+    is_variable = uncopied.via == "global" or (uncopied.via == "closure" and uncopied.kind == "tensor")
+    return uncopied.path if is_variable else f"self.{uncopied.path}"
 
 
-def _attribute(item: UncopiedObject) -> str:
-    return re.split(r"\W", item.path)[0]
+def _attribute(uncopied: UncopiedObject) -> str:
+    return re.split(r"\W", uncopied.path)[0]
 
 
-def _assignment(process: Process, item: UncopiedObject) -> syntax.SourceNode | None:
-    return syntax.assignment_to(process, process.modules.kind(item.owner), _attribute(item)) if item.path else None
+def _assignment(process: Process, uncopied: UncopiedObject) -> syntax.SourceNode | None:
+    owner = process.modules.kind(uncopied.owner)
+    return syntax.assignment_to(process, owner, _attribute(uncopied)) if uncopied.path else None
 
 
-def _consequence(process: Process, item: UncopiedObject) -> str:
-    replica, other = f"the replica on cuda:{item.replica_device}", device_name(item.device)
-    where = at(process.stacks.locate(item.stack))
-    if item.crashed:
-        return f"So {replica} met a tensor on {other}{where}, and failed."
+def _consequence(process: Process, uncopied: UncopiedObject) -> str:
+    replica, other = f"the replica on cuda:{uncopied.replica_device}", device_name(uncopied.device)
+    where = at(process.stacks.locate(uncopied.stack))
+    if uncopied.crashed:
+        return f"So {replica} used a tensor on {other}{where}, and failed."
     return f"So {replica} sent its share of the work to {other}{where}."
 
 
-def _held_how(process: Process, item: UncopiedObject) -> str:
-    assigned = syntax.place(_assignment(process, item))
-    return _HOLDERS.get(item.via, "outside the module tree") + at(assigned, ", set at ")
+def _held_how(process: Process, uncopied: UncopiedObject) -> str:
+    assigned = syntax.place(_assignment(process, uncopied))
+    return _HOLDERS.get(uncopied.via, "outside the module tree") + at(assigned, ", set at ")
 
 
-def _as_module_container(process: Process, item: UncopiedObject) -> list[edits.Edit]:
-    assignment, container = _assignment(process, item), _CONTAINERS.get(item.via)
+def _as_module_container(process: Process, uncopied: UncopiedObject) -> list[edits.Edit]:
+    assignment, container = _assignment(process, uncopied), _CONTAINERS.get(uncopied.via)
     value = assignment and assignment.at(assignment.node.value)
-    if not value or not container or not re.fullmatch(r"\w+\[[^]]*\]", item.path):
+    if not value or not container or not re.fullmatch(r"\w+\[[^]]*\]", uncopied.path):
         return []
     # A ModuleList takes only modules, and a ModuleDict only names as keys.
     plain_items = not any(
         isinstance(node, ast.Lambda) or syntax.callee(node) == "partial" for node in ast.walk(value.node)
     )
-    if not plain_items or (item.via == "dict" and "['" not in item.path):
+    if not plain_items or (uncopied.via == "dict" and "['" not in uncopied.path):
         return []
     return [edits.replace(value, f"torch.nn.{container}({value.text})"), *edits.ensure_import(value, "torch")]
 
 
-def _original(process: Process, item: UncopiedObject) -> _Explanation:
-    owner, target, device = (
-        process.modules.kind(item.owner),
-        process.modules.label(item.target),
-        device_name(item.device),
-    )
-    alias = f"`{_expression(item)}`" if item.path else "a reference that is not registered"
-    holder = f"`self.{_attribute(item)}`"
+def _original(process: Process, uncopied: UncopiedObject) -> _Explanation:
+    owner, target = process.modules.kind(uncopied.owner), process.modules.label(uncopied.target)
+    device = device_name(uncopied.device)
+    alias = f"`{_expression(uncopied)}`" if uncopied.path else "a reference that is not registered"
+    holder = f"`self.{_attribute(uncopied)}`"
     facts = [
-        f"{alias} in `{owner}` is {_held_how(process, item)}, "
-        f"and leads to the original `{target}` ({process.modules.kind(item.target)}) on {device}.",
+        f"{alias} in `{owner}` is {_held_how(process, uncopied)}, "
+        f"and leads to the original `{target}` ({process.modules.kind(uncopied.target)}) on {device}.",
         f"{_WHAT_IS_COPIED}. Every other attribute is shared as it is, so it still points at the originals.",
-        _consequence(process, item),
+        _consequence(process, uncopied),
     ]
-    if container := _CONTAINERS.get(item.via):
+    if container := _CONTAINERS.get(uncopied.via):
         fix = f"Make {holder} an `nn.{container}`, or reach the layers by their registered names in forward()."
-    elif item.via == "bound method":
+    elif uncopied.via == "bound method":
         fix = f"Do not store a bound method in {holder}. Store its name, or choose between the methods in forward()."
     else:
         fix = f"In forward(), reach `{target}` through `self`, as a registered submodule, and not through {alias}."
     title = f"Every replica runs the original `{target}` on {device}, because it gets there through {alias}."
-    return _Explanation(title, facts, fix, _as_module_container(process, item))
+    return _Explanation(title, facts, fix, _as_module_container(process, uncopied))
 
 
-def _held_by_nothing(process: Process, item: UncopiedObject) -> _Explanation:
-    frame = process.stacks.user_frame(item.stack)
+def _not_an_attribute(process: Process, uncopied: UncopiedObject) -> _Explanation:
+    frame = process.stacks.user_frame(uncopied.stack)
     user_class = syntax.class_at(process, frame) if frame else None
-    user = user_class.node.name if user_class else process.modules.kind(item.owner)
+    user = user_class.node.name if user_class else process.modules.kind(uncopied.owner)
+    device = device_name(uncopied.device)
     return _Explanation(
-        f"`{user}` uses a {item.kind} that stays on {device_name(item.device)}, whichever GPU its replica runs on.",
-        [f"None of the module's attributes holds it. {_WHAT_IS_COPIED}.", _consequence(process, item)],
+        f"`{user}` uses a {uncopied.kind} that stays on {device}, whichever GPU its replica runs on.",
+        [f"None of the module's attributes holds it. {_WHAT_IS_COPIED}.", _consequence(process, uncopied)],
         "In forward(), use the input's device (`device=x.device`, `.to(x.device)`), "
         "never a stored or fixed one such as `self.device`. "
-        "Pass inputs as tensors, tuples, lists or dicts: other objects, dataclasses among them, are not split.",
+        "Pass inputs as tensors, tuples, lists or dicts: other objects, including dataclasses, are not split.",
         [],
     )
 
 
-def _unregistered(process: Process, item: UncopiedObject, others: list[UncopiedObject]) -> _Explanation:
-    if not item.path:
-        return _held_by_nothing(process, item)
-    owner, device, expression = (
-        process.modules.kind(item.owner),
-        device_name(item.device),
-        _expression(item),
-    )
-    thing = process.modules.kind(item.target) if item.kind == "layer" else f"tensor of shape {words.shape(item.shape)}"
+def _unregistered(process: Process, uncopied: UncopiedObject, others: list[UncopiedObject]) -> _Explanation:
+    if not uncopied.path:
+        return _not_an_attribute(process, uncopied)
+    owner, thing = process.modules.kind(uncopied.owner), process.modules.kind(uncopied.target)
+    device, expression = device_name(uncopied.device), _expression(uncopied)
+    if uncopied.kind != "layer":
+        thing = f"tensor of shape {words.shape(uncopied.shape)}"
     named = f"`{expression}`"
-    if expression != item.path and len(process.modules.lineage(item.owner)) > 1:
-        named += f" (`{process.modules.label(item.owner)}.{item.path}`)"
+    if expression != uncopied.path and len(process.modules.lineage(uncopied.owner)) > 1:
+        named += f" (`{process.modules.label(uncopied.owner)}.{uncopied.path}`)"
     facts = [
-        f"{named} is a {thing} on {device}, {_held_how(process, item)}.",
+        f"{named} is a {thing} on {device}, {_held_how(process, uncopied)}.",
         f"{_WHAT_IS_COPIED}.",
-        _consequence(process, item),
+        _consequence(process, uncopied),
     ]
-    if siblings := [each for each in others if each.path and _attribute(each) != _attribute(item)]:
+    if siblings := [each for each in others if each.path and _attribute(each) != _attribute(uncopied)]:
         facts.append(f"Not registered either: {words.listing(f'`{_expression(each)}`' for each in siblings)}.")
     effect = f"it stays on {device} when the model is copied to other GPUs"
     title = f"`{expression}` in `{owner}` is not registered, so {effect}."
-    return _Explanation(title, facts, *_how_to_register(process, item, siblings))
+    return _Explanation(title, facts, *_how_to_register(process, uncopied, siblings))
 
 
 def _how_to_register(
-    process: Process, item: UncopiedObject, siblings: list[UncopiedObject]
+    process: Process, uncopied: UncopiedObject, siblings: list[UncopiedObject]
 ) -> tuple[str, list[edits.Edit]]:
-    name, assignment = _attribute(item), _assignment(process, item)
-    if item.kind == "layer":
+    name, assignment, owner = _attribute(uncopied), _assignment(process, uncopied), process.modules.kind(uncopied.owner)
+    if uncopied.kind == "layer":
         fix = (
             f"Register the layer: assign it to `self`, or make `self.{name}` an `nn.ModuleList` or `nn.ModuleDict`. "
-            "Unregistered, it is also missing from `parameters()` and from your checkpoints."
+            "Until then, it is also missing from `parameters()` and from your checkpoints."
         )
-        return fix, _as_module_container(process, item)
-    if assignment and "Parameter(" in assignment.text and item.via == "attribute":
+        return fix, _as_module_container(process, uncopied)
+    if assignment and "Parameter(" in assignment.text and uncopied.via == "attribute":
         why = "`.cuda()` or `.to()` on a parameter returns a plain tensor."
         return f"{why} Move it inside: `nn.Parameter(tensor.cuda())`.", []
-    if item.is_parameter:
+    if uncopied.is_parameter:
         return "Assign the parameter to `self`, or keep several in an `nn.ParameterList`, and use it from there.", []
-    buffer = f"{name}_0" if item.via == "list" else re.findall(r"[A-Za-z_]\w*", item.path)[-1]
-    fix = (
-        f'In `{process.modules.kind(item.owner)}.__init__`, make it a buffer: `self.register_buffer("{buffer}", ...)`.'
-    )
-    if item.via != "attribute":
+    buffer = f"{name}_0" if uncopied.via == "list" else re.findall(r"[A-Za-z_]\w*", uncopied.path)[-1]
+    fix = f'In `{owner}.__init__`, make it a buffer: `self.register_buffer("{buffer}", ...)`.'
+    if uncopied.via != "attribute":
         return f"{fix} Then use `self.{buffer}` in forward(), or pass it on from there.", []
-    if changes := _as_buffer(process, item):
+    if changes := _as_buffer(process, uncopied):
         changes += [edit for each in siblings for edit in _as_buffer(process, each)]
     return fix, changes
 
 
-def _as_buffer(process: Process, item: UncopiedObject) -> list[edits.Edit]:
-    assignment = _assignment(process, item)
-    if assignment is None or item.via != "attribute" or item.kind != "tensor" or "Parameter" in assignment.text:
+def _as_buffer(process: Process, uncopied: UncopiedObject) -> list[edits.Edit]:
+    assignment = _assignment(process, uncopied)
+    if not assignment or uncopied.via != "attribute" or uncopied.kind != "tensor" or "Parameter" in assignment.text:
         return []
     # Not persistent, so that existing checkpoints still load.
     value = assignment.at(assignment.node.value).text
-    return [edits.replace(assignment, f'self.register_buffer("{item.path}", {value}, persistent=False)')]
+    return [edits.replace(assignment, f'self.register_buffer("{uncopied.path}", {value}, persistent=False)')]

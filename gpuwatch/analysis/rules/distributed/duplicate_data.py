@@ -1,4 +1,4 @@
-"""Data-parallel ranks draw the same samples."""
+"""Data-parallel ranks train on the same samples."""
 
 from collections import defaultdict
 
@@ -13,7 +13,7 @@ from gpuwatch.recording.facts import BatchChecksum, Loader, Series
 
 
 def _data_parallel_group(process: Process) -> str | None:
-    """The ranks that average this one's gradients. Tensor-parallel ranks, which share data on purpose, are not."""
+    """The ranks that average this one's gradients. Tensor-parallel ranks share data on purpose, and are left out."""
     groups = [wrapper.ranks for wrapper in process.wrappers.values() if wrapper.ranks and wrapper.calls]
     groups += [
         series.ranks
@@ -38,9 +38,9 @@ def _training_loader(run: MeasuredRun, process: Process) -> Loader | None:
 
 @Rule("ranks-same-data", Family.DISTRIBUTED, needs=(*sources.WHERE_MODULES_RAN, sources.COLLECTIVES))
 def ranks_same_data(run: MeasuredRun) -> Findings:
-    """Cause: no `DistributedSampler`.
-    Proof: data-parallel ranks' first batches have the same indices, a tensor in them has the same contents, and the
-    model takes the whole of each batch. So it is missed where augmentation changes every tensor, or with no DataLoader.
+    """Cause: the DataLoader has no `DistributedSampler`.
+    Proof: the ranks' first batches have the same indices, a tensor in them has the same contents, and the model gets
+    each whole batch. gpuwatch misses this fault if augmentation changes every tensor, or if there is no DataLoader.
     Fix: add the sampler, or the framework's equivalent.
     """
     # Equal indices into different shards are different data, so some tensor's contents must be equal too.
@@ -48,11 +48,11 @@ def ranks_same_data(run: MeasuredRun) -> Findings:
     loaders = {}
     for process in run.job.ranks.values():
         group, loader = _data_parallel_group(process), _training_loader(run, process)
-        checksum_facts = [batch for batch in process.facts.all(BatchChecksum) if loader and batch.loader == loader.id]
-        if group and loader and len(checksum_facts) > 1 and _takes_whole_batches(process, loader):
-            loaders[process] = loader, len(checksum_facts)
-            indices = tuple(batch.indices for batch in checksum_facts)
-            for position, checksums in enumerate(zip(*(batch.contents for batch in checksum_facts), strict=False)):
+        first_batches = [batch for batch in process.facts.all(BatchChecksum) if loader and batch.loader == loader.id]
+        if group and loader and len(first_batches) > 1 and _takes_whole_batches(process, loader):
+            loaders[process] = loader, len(first_batches)
+            indices = tuple(batch.indices for batch in first_batches)
+            for position, checksums in enumerate(zip(*(batch.contents for batch in first_batches), strict=False)):
                 if len(set(checksums)) == len(checksums) or len(set(checksums)) > 2:
                     alike[group, indices, position, checksums].append(process)
     same = list(dict.fromkeys(process for processes in alike.values() if len(processes) > 1 for process in processes))
@@ -62,17 +62,17 @@ def ranks_same_data(run: MeasuredRun) -> Findings:
     loader, batches = loaders[process]
     construction = syntax.call_at(process, loader.stack, "DataLoader")
     location = syntax.place(construction) or process.stacks.locate(loader.loop_stack)
-    drawn = "contents" if loader.iterable else "indices and the same contents"
+    what_matched = "contents" if loader.iterable else "indices and the same contents"
     sampler = "an iterable dataset" if loader.iterable else f"a `{loader.sampler}`"
     yield Finding(
         severity="critical",
         devices=ids(gpus_used(run, same)),
         title=f"{words.sentence(ranks_named(same))} train on the same samples, so {copies} GPUs do the work of one.",
         evidence=[
-            f"Their first {batches} batches of `{loader.dataset}` had the same {drawn}.",
+            f"Their first {batches} batches of `{loader.dataset}` had the same {what_matched}.",
             f"The DataLoader{at(location)} has {sampler}. DDP averages gradients, and does not split the data.",
         ],
-        fix=_how_to_share_out(process, loader),
+        fix=_how_to_split_data(process, loader),
         measurements={"ranks_alike": copies, "batches_compared": batches},
         location=location,
         corrupts_training=True,
@@ -89,7 +89,7 @@ def _takes_whole_batches(process: Process, loader: Loader) -> bool:
     return forwards * rows >= 0.75 * batches.total * size
 
 
-def _how_to_share_out(process: Process, loader: Loader) -> str:
+def _how_to_split_data(process: Process, loader: Loader) -> str:
     if loader.iterable:
         return f"No DistributedSampler can split `{loader.dataset}`: have it yield only the share of its own rank."
     if loader.sampler == "DistributedSampler":

@@ -4,21 +4,15 @@ from typing import NamedTuple
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.diagnosis import Location
-from gpuwatch.analysis.rules import (
-    Family,
-    Finding,
-    Findings,
-    MeasuredRun,
-    Process,
-    Rule,
-    thresholds,
-)
+from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Process, Rule, thresholds
 from gpuwatch.analysis.rules.helpers import count_of, gpus_used, heaviest, ids
 from gpuwatch.analysis.source import edits
 from gpuwatch.analysis.source.frameworks import framework_of
 from gpuwatch.analysis.source.wrapper_entry import call_the_wrapper, entry_into, wrapper_name
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, Reductions, Series, Wrapper
+
+_NEEDS = (*sources.WHERE_MODULES_RAN, sources.COLLECTIVES, sources.GRADIENT_SYNC)
 
 
 class _Cause(NamedTuple):
@@ -30,26 +24,23 @@ class _Cause(NamedTuple):
     modules: tuple[str, ...] = ()
 
 
-@Rule(
-    "gradients-not-synced",
-    Family.DISTRIBUTED,
-    needs=(*sources.WHERE_MODULES_RAN, sources.COLLECTIVES, sources.GRADIENT_SYNC),
-)
+@Rule("gradients-not-synced", Family.DISTRIBUTED, needs=_NEEDS)
 def gradients_not_synced(run: MeasuredRun) -> Findings:
     """Cause: training bypasses DDP or stays under `no_sync()`, or trained parameters are in no DDP. **The ranks train
     different models.**
-    Proof: three optimizer steps in a row or more with no reduction, and over twice any earlier such streak.
+    Proof: the last three or more optimizer steps had no gradient reduction, and that is more than twice as many steps
+    as ever passed without one before.
     Fix: call the wrapper. (diff)
     """
     drifting = {
         process: streak
         for process in run.job.ranks.values()
         for streak in process.facts.by_id(Reductions).values()
-        # A streak that reductions have ended before is a schedule, as in local SGD.
+        # If earlier streaks ended in a reduction, the script syncs on a schedule, as in local SGD.
         if streak.unreduced >= max(thresholds.FEWEST_UNSYNCED_STEPS, 2 * streak.longest_before + 1)
     }
     sizes = {process.facts.by_id(Series)[streak.id].parameter_bytes for process, streak in drifting.items()}
-    if len(drifting) < min(2, len(run.job.ranks)) or len(sizes) != 1:  # each rank has a model of its own kind
+    if len(drifting) < min(2, len(run.job.ranks)) or len(sizes) != 1:  # each rank has a different model
         return
     process, streak = next(iter(drifting.items()))
     steps = process.facts.by_id(Series)[streak.id]
@@ -75,14 +66,14 @@ def gradients_not_synced(run: MeasuredRun) -> Findings:
 
 
 def _bypassed(process: Process, wrappers: dict[int, Wrapper]) -> _Cause | None:
-    bare = [call for call in process.calls if call.site.bypassed in wrappers and call.site.grad]
-    if (call := heaviest(bare)) is None:
+    outside = [call for call in process.calls if call.site.bypassed in wrappers and call.site.grad]
+    if (call := heaviest(outside)) is None:
         return None
     wrapper = wrappers[call.site.bypassed]
     entry = entry_into(process, call.site.stack, wrapper)
     location, name = process.code.location_of(entry.frame), wrapper_name(process, wrapper, entry)
     fact = (
-        f"{words.count(count_of(bare), 'observed module call')} ran outside the wrapper, "
+        f"{words.count(count_of(outside), 'observed module call')} ran outside the wrapper, "
         f"which was {words.called(wrapper.calls)}. Only DDP's own `forward()` sets up the all-reduce."
     )
     return _Cause(

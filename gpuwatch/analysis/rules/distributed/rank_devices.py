@@ -1,9 +1,9 @@
-"""The ranks of a job are on the wrong GPUs, or too few."""
+"""The ranks of a job are on the wrong GPUs, or there are too few of them."""
 
 import ast
 
 from gpuwatch.analysis import words
-from gpuwatch.analysis.rules import Family, Finding, Findings, Gpu, MeasuredRun, Process, Rule, titles
+from gpuwatch.analysis.rules import Family, Finding, Findings, Gpu, MeasuredRun, Process, Rule, UnusedGpuRule, titles
 from gpuwatch.analysis.rules.helpers import crashed_with, free_gpus, ids, quote_line, ranks_named, what_was_seen
 from gpuwatch.analysis.rules.placement.model_device import chosen_index
 from gpuwatch.analysis.source import edits, syntax
@@ -40,8 +40,8 @@ def _select_device(process: Process, context: CudaContext | None) -> tuple[str, 
 )
 def ranks_share_gpu(run: MeasuredRun) -> Findings:
     """Cause: no rank selects its own device.
-    Proof: several ranks compute on one UUID while a visible GPU of that host is free.
-    Fix: `torch.cuda.set_device`. (diff)
+    Proof: several ranks compute on the same GPU (by UUID) while a visible GPU of that host is free.
+    Fix: call `torch.cuda.set_device` in each rank. (diff)
     """
     gpus = run.inventory.gpus
     sharing = {gpu: [p for p in gpu.processes if p.world > 1] for gpu in gpus}
@@ -55,8 +55,8 @@ def ranks_share_gpu(run: MeasuredRun) -> Findings:
     location = process.stacks.locate(context.stack if context else NONE)
     line, changes = _select_device(process, context)
     if fixed:
-        why = f"The script names a device that comes out the same in every rank, at {quote_line(process, fixed)}."
-        fix = f'Use each rank\'s own GPU in place of that one: after `{line}`, plain `"cuda"` means it.'
+        why = f"The script names the same device in every rank, at {quote_line(process, fixed)}."
+        fix = f'Use each rank\'s own GPU in place of that one: after `{line}`, just write `"cuda"`.'
     else:
         why = '`.cuda()` and `"cuda"` mean the current device, which is cuda:0 in every process until it is set.'
         fix = f"In each rank, call `{line}` before anything touches CUDA."
@@ -68,8 +68,7 @@ def ranks_share_gpu(run: MeasuredRun) -> Findings:
         evidence=[f"Rank {process.rank} first used {gpu.title}{at(location)}.", why, *what_was_seen(run, empty)],
         fix=fix,
         measurements={"ranks_on_one_gpu": len(sharing[gpu])},
-        location=location
-        or next((process.stacks.locate(wrapper.stack) for wrapper in process.wrappers.values()), None),
+        location=location or process.stacks.locate(next((each.stack for each in process.wrappers.values()), NONE)),
         diff=None if fixed else edits.diff(changes),
         explains_crash=crashed_with(run, "Duplicate GPU", "out of memory"),
     )
@@ -84,8 +83,8 @@ def ranks_share_gpu(run: MeasuredRun) -> Findings:
 )
 def stray_context(run: MeasuredRun) -> Findings:
     """Cause: a rank touches GPU 0 before it selects its own, or loads a checkpoint without `map_location`.
-    Proof: a context on a GPU where the rank computes nothing, with the line that made it.
-    Fix: `torch.cuda.set_device` first. (diff)
+    Proof: the rank has a CUDA context on a GPU where it computes nothing. The finding names the line that created it.
+    Fix: call `torch.cuda.set_device` first. (diff)
     """
     extra_contexts = [
         (process, gpu, context)
@@ -98,7 +97,7 @@ def stray_context(run: MeasuredRun) -> Findings:
         return
     process, gpu, context = extra_contexts[0]
     frame, gpus = process.stacks.user_frame(context.stack), list(dict.fromkeys(each[1] for each in extra_contexts))
-    guests = [each[0] for each in extra_contexts]
+    ranks = [each[0] for each in extra_contexts]
     line, changes = _select_device(process, context)
     text = process.code.line_of(frame) if frame else ""
     if "load(" in text:
@@ -107,7 +106,7 @@ def stray_context(run: MeasuredRun) -> Findings:
         fix = f"Call `{line}` before that line, and name no fixed GPU in it."
     own = titles(run.inventory.used(process))
     place = f" at {quote_line(process, frame)}" if frame else ""
-    who = f"{words.sentence(ranks_named(guests))} {words.agreeing(len(set(guests)), 'holds', 'hold')}"
+    who = f"{words.sentence(ranks_named(ranks))} {words.agreeing(len(set(ranks)), 'holds', 'hold')}"
     yield Finding(
         severity="warning",
         devices=ids(gpus),
@@ -120,39 +119,25 @@ def stray_context(run: MeasuredRun) -> Findings:
     )
 
 
-def _cost(gpu: Gpu, guest: Process) -> str:
-    processes = (other for _, listed in gpu.process_lists[-3:] for other in listed if other.pid == guest.info.pid)
-    if held := max((other.memory or 0 for other in processes), default=0):
+def _cost(gpu: Gpu, process: Process) -> str:
+    entries = (each for _, processes in gpu.process_lists[-3:] for each in processes if each.pid == process.info.pid)
+    if held := max((each.memory or 0 for each in entries), default=0):
         return f"It holds {words.size(held)} there."
     return "A context takes several hundred MiB for as long as its process lives."
 
 
-@Rule(
-    "single-rank",
-    Family.DISTRIBUTED,
-    title_names_gpus=True,
-    each_process=True,
-    explains_unused_gpus=True,
-    needs=sources.WHERE_MODULES_RAN,
-)
+@UnusedGpuRule("single-rank", Family.DISTRIBUTED, title_names_gpus=True, needs=sources.WHERE_MODULES_RAN)
 def single_rank(run: MeasuredRun, process: Process) -> Findings:
     """Cause: a distributed script was started as one process.
-    Proof: a world size of 1 while GPUs are free.
-    Fix: `torchrun` or `accelerate launch`.
+    Proof: the world size is 1 while other GPUs are free.
+    Fix: start the script with `torchrun` or `accelerate launch`.
     """
     framework, used, free = framework_of(process), run.inventory.used(process), free_gpus(run, process)
-    if (
-        process.world > 1
-        or len(used) != 1
-        or not free
-        or not (process.process_group or framework.is_always_distributed)
-    ):
+    group = process.process_group
+    if process.world > 1 or len(used) != 1 or not free or not (group or framework.is_always_distributed):
         return
-    settings = settings_call(process)
-    location = (
-        syntax.place(settings) or (process.process_group and process.stacks.locate(process.process_group.stack)) or None
-    )
-    what = "The process group has" if process.process_group else "Accelerate runs with"
+    location = syntax.place(settings_call(process)) or process.stacks.locate(group.stack if group else NONE)
+    what = "The process group has" if group else "Accelerate runs with"
     yield Finding(
         severity="warning",
         devices=ids(free),

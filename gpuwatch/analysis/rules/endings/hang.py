@@ -32,11 +32,11 @@ def hang(run: MeasuredRun) -> Findings:
     """Cause: a process waits for something that never comes. In a distributed job, the ranks call different
     collectives, or one of them never arrives.
     Proof: no process has made a step, called a model or taken a batch for 10 s, and for twice the longest step. Each
-    one stays on one line. None of them compiles, loads, saves, computes or moves data, and neither do its children or
-    its GPU. A rank that waits for the others counts as stuck, even though CUDA keeps its CPU and its GPU busy. With
-    such a rank 8 s are enough, and 5 s if all ranks wait. If all wait at one line after the same collectives, it takes
-    30 s.
-    Fix: the finding gives each process's line, and how the ranks' counts of collectives differ.
+    one is stuck on one line. None of them compiles, loads, saves, computes or moves data, and neither do its children
+    or its GPU. A rank that waits for the others counts as stuck, even though CUDA keeps its CPU and its GPU busy. With
+    such a rank 8 s are enough, and 5 s if all ranks wait. If all wait at one line after the same collectives, and their
+    GPUs still have work, it takes 30 s.
+    Fix: look at the line that the finding gives for each process, and at which collectives the ranks disagree on.
     """
     job, found = run.job, run.hang
     if found is None:
@@ -44,17 +44,17 @@ def hang(run: MeasuredRun) -> Findings:
     places: dict[tuple[Frame | None, bool], list[Process]] = defaultdict(list)
     for process, each in found.positions.items():
         places[process.stacks.user_frame(each.stack), process in found.waiting].append(process)
-    # The odd one out is the likely cause: a rank that is not waiting, or else the smallest group.
+    # The likely cause is the rank that differs: one that is not waiting, or else the smallest group.
     ordered = sorted(places.items(), key=lambda pair: (pair[0][1], len(pair[1])))
     facts = [_where_they_are(run, found, processes, frame) for (frame, _), processes in ordered[:6]]
     if gone := [process for process in job.ranks.values() if process not in found.positions]:
         facts.append(f"{words.sentence(ranks_named(gone))} had already ended.")
     if job.missing_ranks:
-        facts.append(f"Nothing was recorded of {words.numbered('rank', job.missing_ranks)}.")
-    (frame, _), odd = ordered[0]
-    location, seconds = odd[0].code.location_of(frame), words.duration(found.seconds)
+        facts.append(f"Nothing was recorded for {words.numbered('rank', job.missing_ranks)}.")
+    (frame, _), suspects = ordered[0]
+    location, seconds = suspects[0].code.location_of(frame), words.duration(found.seconds)
     if job.ranks:
-        stuck = f"{ranks_named(odd)} {words.agreeing(len(odd), 'is', 'are')} stuck{at(location)}"
+        stuck = f"{ranks_named(suspects)} {words.agreeing(len(suspects), 'is', 'are')} stuck{at(location)}"
         title = f"No rank has made progress for {seconds}; {stuck}."
         facts += _how_the_ranks_differ(list(job.ranks.values()))
     else:
@@ -70,7 +70,7 @@ def hang(run: MeasuredRun) -> Findings:
         devices=ids(gpus_used(run, job.processes)),
         title=title,
         evidence=facts,
-        fix=_fix(found, odd[0]),
+        fix=_fix(found, suspects[0]),
         measurements={"seconds": found.seconds},
         location=location,
         span=(found.since, found.since + found.seconds),
@@ -111,7 +111,6 @@ def _fix(found: Hang, process: Process) -> str:
     if process in found.waiting:
         return _SAME_COLLECTIVES
     has_workers = any(loader.workers for loader in process.facts.all(Loader))
-    fix = (
-        _WORKERS if has_workers and found.positions[process].activity == Activity.DATA_LOADING else _FIND_THE_OTHER_SIDE
-    )
+    is_loading = found.positions[process].activity == Activity.DATA_LOADING
+    fix = _WORKERS if has_workers and is_loading else _FIND_THE_OTHER_SIDE
     return f"The other ranks wait for rank {process.rank}. {fix}" if found.waiting else fix

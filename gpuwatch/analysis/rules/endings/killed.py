@@ -20,7 +20,7 @@ _FIXES = {
     "SIGSEGV": _NATIVE_CRASH,
     "SIGILL": _NATIVE_CRASH,
     "SIGFPE": _NATIVE_CRASH,
-    "SIGABRT": "A library gave up, and it usually says why in the last lines of the script's output.",
+    "SIGABRT": "A library aborted, and it usually says why in the last lines of the script's output.",
     "SIGBUS": "Shared memory may be full. Give the container more with `--shm-size`, or use fewer DataLoader workers.",
 }
 _FIND_THE_SENDER = (
@@ -32,9 +32,9 @@ _FIND_THE_SENDER = (
 @Rule("killed", Family.ENDINGS, order=Order.IS_THE_CRASH)
 def killed(run: MeasuredRun) -> Findings:
     """Cause: a signal that gpuwatch neither sent nor passed on ended the script, a rank or a DataLoader's worker.
-    Proof: the signal that the process's parent was told of. The finding gives the last line, and the host's memory
-    against its limit. It names the out-of-memory killer only if Linux counted a kill at that time. Under `watch()`
-    alone nobody is left to see the signal, so the report says only that the recording breaks off.
+    Proof: the process's parent saw the signal. The finding gives the last line, and the host's memory use and limit.
+    It names the out-of-memory killer only if Linux counted a kill at that time. With `watch()` alone, no process is
+    left to see the signal, so the report says only that the recording breaks off.
     Fix: it depends on the signal.
     """
     job, death = run.job, run.job.death

@@ -1,29 +1,13 @@
-"""No wrapper is at fault: the model itself sits on too few devices, or on the wrong ones."""
+"""The model itself, and not a wrapper, is on too few devices, or on the wrong ones."""
 
 import re
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.diagnosis import Location
-from gpuwatch.analysis.rules import (
-    Call,
-    Family,
-    Finding,
-    Findings,
-    MeasuredRun,
-    Order,
-    Process,
-    Rule,
-    thresholds,
-    titles,
-)
-from gpuwatch.analysis.rules.helpers import (
-    count_of,
-    gpus_at,
-    heaviest,
-    ids,
-    what_was_seen,
-    work_of,
-)
+from gpuwatch.analysis.gpus.gpu import titles
+from gpuwatch.analysis.rules import Call, Family, Finding, Findings, MeasuredRun, Process, UnusedGpuRule, thresholds
+from gpuwatch.analysis.rules.helpers import count_of, gpus_at, heaviest, ids, what_was_seen, work_of
+from gpuwatch.analysis.rules.registry import Order
 from gpuwatch.analysis.source import edits, syntax
 from gpuwatch.analysis.source.frameworks import PLAIN, framework_of, how_to_use_gpus, settings_call
 from gpuwatch.analysis.timing.activities import Activity
@@ -59,34 +43,26 @@ def chosen_index(process: Process) -> Frame | None:
     return next((frame for frame in first_uses if re.search(_NUMBERED, process.code.line_of(frame))), None)
 
 
-@Rule(
-    "not-parallelized",
-    Family.PLACEMENT,
-    title_names_gpus=True,
-    each_process=True,
-    explains_unused_gpus=True,
-    gives_way_to=_MORE_EXACT,
-    order=Order.LAST,
-)
+@UnusedGpuRule("not-parallelized", Family.PLACEMENT, title_names_gpus=True, gives_way_to=_MORE_EXACT, order=Order.LAST)
 def not_parallelized(run: MeasuredRun, process: Process) -> Findings:
-    """Cause: nothing asks for the other GPUs.
-    Proof: 80% of the work ran on one GPU outside any wrapper, while others were visible and free. It is `info` if the
-    script named a device index or other programs hold those GPUs, and it ranks below timing findings.
-    Fix: DDP, or the framework's own setting.
+    """Cause: nothing in the script uses the other GPUs.
+    Proof: at least 80% of the work ran on one GPU outside any wrapper, while others were visible and free. It is `info`
+    if the script named a device index or other programs hold those GPUs. It is listed after the timing findings.
+    Fix: use DDP, or the framework's own setting.
     """
     work = {device: amount for device, amount in process.calls.work_by_device.items() if device >= 0}
     if not work or process.world > 1:
         return
     device = max(work, key=work.__getitem__)
     calls = [call for call in process.calls if call.site.device == device and call.site.wrapper == NONE]
-    bare = work_of(calls) if work_of(process.calls) else work[device]
+    unwrapped_work = work_of(calls) if work_of(process.calls) else work[device]
     used = gpus_at(run, process, [device])
-    # A small wrapped part, beside a large bare one, does not make use of a GPU.
-    bare_on = {call.site.device for call in process.calls if call.work and call.site.wrapper == NONE} | {device}
+    # A GPU that runs only a small wrapped part of the model does not count as used.
+    in_use = {call.site.device for call in process.calls if call.work and call.site.wrapper == NONE} | {device}
     visible = run.inventory.visible(process)
-    others = [gpu for index, gpu in visible.items() if index not in bare_on and gpu.processes in ([], [process])]
+    others = [gpu for index, gpu in visible.items() if index not in in_use and gpu.processes in ([], [process])]
     others = [gpu for gpu in others if not gpu.processes or work_of(process.calls)]
-    if not used or not others or bare < thresholds.NEARLY_ALL_WORK * sum(work.values()):
+    if not used or not others or unwrapped_work < thresholds.NEARLY_ALL_WORK * sum(work.values()):
         return
     free = [gpu for gpu in others if not gpu.others]
     choice = chosen_index(process)
@@ -110,7 +86,7 @@ def not_parallelized(run: MeasuredRun, process: Process) -> Findings:
         title=f"{_model_name(process, root)} runs on {used[0].title} alone, and {asked} {titles(free or others)}.",
         evidence=facts,
         fix=how_to_use_gpus(process, gpus),
-        measurements={"free_gpus": len(free), "share_on_one_gpu": bare / sum(work.values())},
+        measurements={"free_gpus": len(free), "share_on_one_gpu": unwrapped_work / sum(work.values())},
         location=syntax.place(settings) or _calling_line(process, calls),
         diff=edits.diff(edits.set_keywords(settings, None, **{framework_of(process).gpu_count_setting: gpus})),
         modules=[process.modules.path(root)] if root != NONE else [],
@@ -118,24 +94,17 @@ def not_parallelized(run: MeasuredRun, process: Process) -> Findings:
 
 
 def _names_an_index(process: Process) -> bool:
-    """On the command line; or in the source, which is all there is of a model placed before the watch began."""
+    """Searches the command line. For a model that was moved before `watch()` began, it also searches the source."""
     placed_earlier = any(context.stack == NONE for context in process.facts.all(CudaContext))
     texts = [*process.info.command, *(process.code.texts.values() if placed_earlier else ())]
     return any(re.search(_NUMBERED, text) for text in texts)
 
 
-@Rule(
-    "model-on-cpu",
-    Family.PLACEMENT,
-    title_names_gpus=True,
-    each_process=True,
-    explains_unused_gpus=True,
-    gives_way_to=("cuda-unavailable",),
-)
+@UnusedGpuRule("model-on-cpu", Family.PLACEMENT, title_names_gpus=True, gives_way_to=("cuda-unavailable",))
 def model_on_cpu(run: MeasuredRun, process: Process) -> Findings:
-    """Cause: the model, or a large part of it, was never moved.
-    Proof: a quarter of the work of layers with weights ran on the CPU, repeatedly, while a GPU was usable.
-    Fix: `.to("cuda")`.
+    """Cause: the model, or a large part of it, was never moved to a GPU.
+    Proof: layers with weights repeatedly did at least a quarter of their work on the CPU, while a GPU was usable.
+    Fix: call `.to("cuda")`.
     """
     usable = list(run.inventory.visible(process).values())
     if not usable:
@@ -153,23 +122,23 @@ def model_on_cpu(run: MeasuredRun, process: Process) -> Findings:
         )
         return
     # Only layers with weights count: transforms and metrics are modules too, and belong on the CPU.
-    weighty = [call for call in process.calls if call.work and process.modules.has_weights(call.site.module)]
-    on_cpu = [call for call in weighty if call.site.device == CPU]
+    with_weights = [call for call in process.calls if call.work and process.modules.has_weights(call.site.module)]
+    on_cpu = [call for call in with_weights if call.site.device == CPU]
     samples = run.samples[process]
     lasting = max((call.count for call in on_cpu), default=0) >= thresholds.FEWEST_CPU_CALLS or (
-        len(on_cpu) == len(weighty)
+        len(on_cpu) == len(with_weights)
         and samples.seconds[samples.activity == Activity.FORWARD].sum() > thresholds.LONG_CPU_FORWARD_SECONDS
     )
-    inferred = not weighty and set(process.calls.work_by_device) == {CPU} and bool(process.events.of("step"))
-    if not inferred and not (on_cpu and lasting and work_of(on_cpu) >= thresholds.MUCH_WORK * work_of(weighty)):
+    inferred = not with_weights and set(process.calls.work_by_device) == {CPU} and bool(process.events.of("step"))
+    if not inferred and not (on_cpu and lasting and work_of(on_cpu) >= thresholds.MUCH_WORK * work_of(with_weights)):
         return
-    everything = len(on_cpu) == len(weighty)
+    everything = len(on_cpu) == len(with_weights)
     root = _root(process, on_cpu)
     layers = words.listing(f"`{process.modules.label(call.site.module)}`" for call in on_cpu)
     name = _model_name(process, root)
     idle = [gpu for gpu in usable if not gpu.processes]
     seen = f"{words.count(count_of(on_cpu), 'observed call')} of {layers} had their weights and inputs on the CPU"
-    share = "" if everything else f", about {words.percent(work_of(on_cpu) / work_of(weighty))} of the model work"
+    share = "" if everything else f", about {words.percent(work_of(on_cpu) / work_of(with_weights))} of the model work"
     yield Finding(
         severity="critical" if everything else "warning",
         devices=ids(idle if everything else run.inventory.used(process)),

@@ -4,38 +4,22 @@ from collections.abc import Iterator
 
 from gpuwatch.analysis import causes, words
 from gpuwatch.analysis.gpu_shares import shares_by_nvml
-from gpuwatch.analysis.rules import (
-    Call,
-    Family,
-    Finding,
-    Findings,
-    Gpu,
-    MeasuredRun,
-    Process,
-    Rule,
-    thresholds,
-    titles,
-)
-from gpuwatch.analysis.rules.helpers import (
-    data_parallels,
-    gpus_at,
-    heaviest,
-    ids,
-    work_of,
-)
+from gpuwatch.analysis.gpus.gpu import Gpu, titles
+from gpuwatch.analysis.rules import Call, Family, Finding, Findings, MeasuredRun, Process, UnusedGpuRule, thresholds
+from gpuwatch.analysis.rules.helpers import data_parallels, gpus_at, heaviest, ids, work_of
 from gpuwatch.analysis.source import syntax
 from gpuwatch.analysis.source.frameworks import how_to_use_gpus
 from gpuwatch.recording.facts import Handoff
 
-_OVERLAPPING = 1.3  # GPUs that take turns are busy 100% of the time between them, at most
+_OVERLAPPING = 1.3  # GPUs that take turns have busy shares that add up to at most 1
 
 
-@Rule("devices-take-turns", Family.PLACEMENT, each_process=True, explains_unused_gpus=True)
+@UnusedGpuRule("devices-take-turns", Family.PLACEMENT)
 def devices_take_turns(run: MeasuredRun, process: Process) -> Findings:
     """Cause: a model's layers span GPUs, by `.to()` or a `device_map`, and each waits for the one before.
     Proof: a layer's input was computed on another GPU, the batch is not cut into micro-batches, and NVML shows no
     overlap. It is `info` if the tensors do not fit one GPU.
-    Fix: a whole copy on each GPU; or, for a model that needs several, pipelining or FSDP.
+    Fix: put a whole copy of the model on each GPU. If it needs several GPUs, use pipelining or FSDP.
     """
     sites = process.calls.sites
     handoffs = [(sites[each.source], sites[each.target]) for each in process.facts.all(Handoff) if each.dependent]
@@ -60,17 +44,15 @@ def devices_take_turns(run: MeasuredRun, process: Process) -> Findings:
     ceiling = words.percent(1 / len(gpus))
     facts = [
         f"The layers are spread out: {'; '.join(parts[:4])}.",
-        (
-            f"`{process.modules.label(target.module)}` on cuda:{target.device} needs the output of what ran on "
-            f"cuda:{source.device}, up to `{process.modules.label(source.module)}`. "
-            f"So each GPU works {ceiling} of the time at best, on average."
-        ),
+        f"`{process.modules.label(target.module)}` on cuda:{target.device} needs the output of what ran on "
+        f"cuda:{source.device}, up to `{process.modules.label(source.module)}`. "
+        f"So each GPU works {ceiling} of the time at best, on average.",
     ]
     needs_several = bool(smallest) and peaks > 0.9 * smallest and not run.job.virtual
     if needs_several:
         facts.append(f"Its tensors peak at {words.size(peaks)}, which does not fit one GPU's {words.size(smallest)}.")
         fix = (
-            f"The model needs several GPUs, so {ceiling} is the ceiling of this layout. To pass it, split each batch "
+            f"The model needs several GPUs, so {ceiling} is the ceiling of this layout. To do better, split each batch "
             "into micro-batches with `torch.distributed.pipelining`, or shard the model with FSDP."
         )
     else:
@@ -98,11 +80,9 @@ def _parts_on(process: Process, calls: list[Call], device: int) -> Iterator[str]
     """The largest parts of the model that ran wholly on one device."""
     working = [call.site for call in calls if call.work]
     mixed = {each.id for site in working if site.device != device for each in process.modules.lineage(site.module)}
-    for site in working:
-        if site.device == device:
-            yield process.modules.label(
-                next((each.id for each in process.modules.lineage(site.module) if each.id not in mixed), site.module)
-            )
+    for module in (site.module for site in working if site.device == device):
+        whole_parts = (each.id for each in process.modules.lineage(module) if each.id not in mixed)
+        yield process.modules.label(next(whole_parts, module))
 
 
 def _is_pipelined(calls: list[Call]) -> bool:

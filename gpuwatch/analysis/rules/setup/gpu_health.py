@@ -3,16 +3,7 @@
 import numpy as np
 
 from gpuwatch.analysis import words
-from gpuwatch.analysis.rules import (
-    Family,
-    Finding,
-    Findings,
-    Gpu,
-    MeasuredRun,
-    Rule,
-    thresholds,
-    titles,
-)
+from gpuwatch.analysis.rules import Family, Finding, Findings, Gpu, MeasuredRun, Rule, thresholds, titles
 from gpuwatch.analysis.rules.helpers import crashed_with, heaviest, ids
 from gpuwatch.analysis.timing.pace import speedup_without
 from gpuwatch.analysis.timing.phases import Phase
@@ -20,6 +11,7 @@ from gpuwatch.recording import sources
 from gpuwatch.recording.format import UNKNOWN_REASONS
 
 _LOADED_PERCENT = 50
+_ALSO_LOOK_UNDERFILLED = ("straggler", "communication-bound", "launch-bound", "hang", "other-process")
 _SLOWDOWNS = {
     0x20: "thermal slowdown",
     0x40: "hardware thermal slowdown",
@@ -44,7 +36,7 @@ def _under_load(readings: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray
 
 
 def _normal_clock(run: MeasuredRun, gpu: Gpu) -> tuple[float, str] | None:
-    """As measured under load: on this GPU, or else on one of its kind. A GeForce never reaches its top clock."""
+    """Measured under load, on this GPU or another of the same model. A GeForce never reaches its maximum clock."""
     alike = [each for each in run.inventory.gpus if each.name == gpu.name and each.readings]
     for each in sorted(alike, key=lambda each: each is not gpu):
         loaded, slowed = _under_load(each.readings)
@@ -57,10 +49,10 @@ def _normal_clock(run: MeasuredRun, gpu: Gpu) -> tuple[float, str] | None:
 @Rule("throttled", Family.SETUP)
 def throttled(run: MeasuredRun) -> Findings:
     """Cause: thermal or hardware slowdown.
-    Proof: the driver gives that reason under load, and the lower clock costs 5%. The normal clock is the one measured
-    at other times, or on another GPU of the same kind. With neither, the clock must be under 65% of the top clock, and
-    no cost is given. The power cap is no finding.
-    Fix: cooling or the power supply.
+    Proof: the driver reports that reason under load, and the lower clock costs at least 5%. The normal clock is the one
+    measured at other times, or on another GPU of the same model. Without either, the clock must be under 65% of the
+    maximum, and no cost is given. Reaching the power cap is not reported.
+    Fix: check the cooling and the power supply.
     """
     losses: dict[Gpu, float | None] = {}
     facts = []
@@ -78,7 +70,7 @@ def throttled(run: MeasuredRun) -> Findings:
         else:
             continue
         reasons = readings["reasons"][slowed].astype(int)
-        why = words.listing(name for bit, name in _SLOWDOWNS.items() if (reasons & bit).any())
+        why = words.listing(name for flag, name in _SLOWDOWNS.items() if (reasons & flag).any())
         facts.append(
             f"{gpu.title} reported {why} in {words.percent(slowed.sum() / loaded.sum())} of its readings under "
             f"load, at {low:,.0f} MHz against {against}."
@@ -99,15 +91,11 @@ def throttled(run: MeasuredRun) -> Findings:
         )
 
 
-@Rule(
-    "underfilled",
-    Family.SETUP,
-    gives_way_to=("straggler", "communication-bound", "launch-bound", "hang", "other-process"),
-)
+@Rule("underfilled", Family.SETUP, gives_way_to=_ALSO_LOOK_UNDERFILLED)
 def underfilled(run: MeasuredRun) -> Findings:
-    """Cause: kernels too small to fill the GPU.
-    Proof: utilization of 85% with under 25% of the multiprocessors active. Only GPUs with GPM (Hopper and later).
-    Fix: a larger batch.
+    """Cause: the kernels are too small to fill the GPU.
+    Proof: utilization is at least 85%, but under 25% of the multiprocessors are active. This needs Hopper or later.
+    Fix: use a larger batch.
     """
     low = {}
     for gpu in run.inventory.gpus:
@@ -137,9 +125,9 @@ def underfilled(run: MeasuredRun) -> Findings:
 def other_process(run: MeasuredRun) -> Findings:
     """Cause: another program holds a GPU of this run.
     Proof: NVML lists more compute processes than this run has contexts there. It is `info` unless that program was seen
-    to work, or the run ran out of memory. Work shows in the driver's account of each process. Where the driver keeps
-    none, it shows as a busy GPU just before or after this run. The MPS server does not count, and a desktop program
-    counts only if it works.
+    to work, or the run ran out of memory. Work is taken from the driver's utilization for each process. If the driver
+    has none, it is taken from the GPU's utilization just before or after this run. The MPS server does not count, and a
+    desktop program counts only if it uses the GPU.
     Fix: stop it, or choose other GPUs.
     """
     shared = [gpu for gpu in run.inventory.gpus if gpu.others and not gpu.hidden]
@@ -171,4 +159,4 @@ def _who_holds(gpu: Gpu) -> str:
     when = {"during": "during this run", "before": "just before this run", "after": "just after this run"}
     work = gpu.others_work
     busy = f", and kept it {words.percent(work.share)} busy {when[work.when]}" if work else ""
-    return f"PID {pids}, not of this run, held {held}{busy}."
+    return f"PID {pids}, which is not part of this run, held {held}{busy}."

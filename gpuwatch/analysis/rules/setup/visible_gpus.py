@@ -2,8 +2,8 @@
 
 from gpuwatch.analysis import words
 from gpuwatch.analysis.diagnosis import Severity
-from gpuwatch.analysis.gpus.inventory import mask_of, select
-from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Process, Rule, titles
+from gpuwatch.analysis.gpus.inventory import mask_of, select_gpus
+from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Process, Rule, UnusedGpuRule, titles
 from gpuwatch.analysis.rules.helpers import crashed_with, ids, without_work
 from gpuwatch.analysis.source import syntax
 from gpuwatch.analysis.words import at
@@ -24,12 +24,12 @@ _NO_CUDA_ERRORS = (
 )
 
 
-@Rule("cuda-unavailable", Family.SETUP, each_process=True, explains_unused_gpus=True, needs=_NEEDS)
+@UnusedGpuRule("cuda-unavailable", Family.SETUP, needs=_NEEDS)
 def cuda_unavailable(run: MeasuredRun, process: Process) -> Findings:
     """Cause: no driver, a driver that does not match its libraries, a CPU-only torch, a driver too old for this torch,
-    or a mask that selects nothing.
-    Proof: NVML's GPUs and CUDA version, against torch's build and the mask. It is `info` on a machine with no GPU.
-    Fix: the one for that cause.
+    or a `CUDA_VISIBLE_DEVICES` that selects no GPU.
+    Proof: NVML's GPUs and CUDA version do not fit torch's build or that variable. It is `info` if there is no GPU.
+    Fix: it depends on the cause, and the finding gives it.
     """
     torch, read = process.facts.last(Torch), process.facts.last(MaskRead)
     if torch is None or process.facts.all(CudaDevice) or (read and read.count):
@@ -37,8 +37,8 @@ def cuda_unavailable(run: MeasuredRun, process: Process) -> Findings:
     on_host = [each.facts for each in run.job.all_processes if each.host == process.host]
     driver = next(filter(None, (recording.last(Driver) for recording in on_host)), None)
     no_driver = next(filter(None, (recording.last(NoDriver) for recording in on_host)), None)
-    listed, mask = run.inventory.listed(process.host), mask_of(process)
-    seen = f"The driver lists {words.count(len(listed), 'GPU')}: {words.listing(gpu.name for gpu in listed)}."
+    host_gpus, mask = run.inventory.host_gpus(process.host), mask_of(process)
+    seen = f"The driver lists {words.count(len(host_gpus), 'GPU')}: {words.listing(gpu.name for gpu in host_gpus)}."
     severity: Severity = "critical"
     location = process.stacks.locate(read.stack) if read else None
     if torch.rocm:
@@ -55,7 +55,7 @@ def cuda_unavailable(run: MeasuredRun, process: Process) -> Findings:
         )
         title, facts = "CUDA is unavailable: the NVIDIA driver is installed, but does not answer.", [f"NVML: {why}."]
         fix = "Run `nvidia-smi` to see the driver's own error. In a container, restart the container."
-    elif not listed:
+    elif not host_gpus:
         if no_driver is None and driver is None:
             return
         on_bus = no_driver.gpus_on_bus if no_driver else 0
@@ -72,10 +72,10 @@ def cuda_unavailable(run: MeasuredRun, process: Process) -> Findings:
     elif torch.cuda is None and not run.job.virtual:
         title, facts = f"CUDA is unavailable: torch {torch.version} is a CPU-only build.", [seen]
         fix = "Install a CUDA build of torch; pytorch.org gives the command for your driver."
-    elif mask is not None and not select(mask, listed) and not mask.startswith("MIG-"):
+    elif mask is not None and not select_gpus(mask, host_gpus) and not mask.startswith("MIG-"):
         severity, changes = "warning", process.facts.all(MaskChange)
-        title = f'CUDA is unavailable: the mask `{MASK_VARIABLE}="{mask}"` {"selects no GPU" if mask else "is empty"}.'
-        facts, fix = [seen], f"Unset `{MASK_VARIABLE}`, or set it to indices from 0 to {len(listed) - 1}."
+        title = f'CUDA is unavailable: `{MASK_VARIABLE}="{mask}"` {"selects no GPU" if mask else "is empty"}.'
+        facts, fix = [seen], f"Unset `{MASK_VARIABLE}`, or set it to indices from 0 to {len(host_gpus) - 1}."
         location = process.stacks.locate(changes[-1].stack) if changes else location
     elif driver and driver.cuda and torch.cuda and int(torch.cuda.partition(".")[0]) > driver.cuda // 1000:
         supported = words.cuda_version(driver.cuda)
@@ -94,19 +94,19 @@ def cuda_unavailable(run: MeasuredRun, process: Process) -> Findings:
         title=title,
         evidence=facts,
         fix=fix,
-        measurements={"gpus_listed": len(listed)},
+        measurements={"gpus_listed": len(host_gpus)},
         location=process.stacks.locate(process.raised.stack) if crashed and process.raised else location,
         explains_crash=crashed,
     )
 
 
-@Rule("mask-too-late", Family.SETUP, each_process=True, explains_unused_gpus=True, needs=_NEEDS)
+@UnusedGpuRule("mask-too-late", Family.SETUP, needs=_NEEDS)
 def mask_too_late(run: MeasuredRun, process: Process) -> Findings:
-    """Cause: `CUDA_VISIBLE_DEVICES` changed after CUDA had read it, which `torch.cuda.is_available()` is enough for.
-    Proof: both lines. A change that is undone, or followed by the start of a child process, is no finding.
+    """Cause: `CUDA_VISIBLE_DEVICES` changed after CUDA had read it. Even `torch.cuda.is_available()` reads it.
+    Proof: the finding names both lines. A change that is undone, or that is made for a child process, is not reported.
     Fix: set it before `import torch`.
     """
-    read, listed = process.facts.last(MaskRead), run.inventory.listed(process.host)
+    read, host_gpus = process.facts.last(MaskRead), run.inventory.host_gpus(process.host)
     if read is None:
         return
     changes = [
@@ -115,12 +115,12 @@ def mask_too_late(run: MeasuredRun, process: Process) -> Findings:
     visible = list(run.inventory.visible(process).values())
     if changes:
         wanted, location = changes[-1].mask, process.stacks.locate(changes[-1].stack)
-        same_gpus = bool(listed) and select(wanted, listed) == select(read.mask, listed)
+        same_gpus = bool(host_gpus) and select_gpus(wanted, host_gpus) == select_gpus(read.mask, host_gpus)
         restored = list(process.facts.by_id(MaskChange).values())[-1].mask == read.mask
         if wanted == read.mask or same_gpus or restored:
             return
     elif read.mask and read.count and read.count > len(read.mask.split(",")):
-        # It was read before the watch began, and only the number of devices shows that it came too late.
+        # It was read before `watch()` began, so only the number of devices shows that it was set too late.
         settings = syntax.strings(process, MASK_VARIABLE)
         wanted, location = read.mask, settings[0].location if settings else None
     else:
@@ -150,9 +150,9 @@ def mask_too_late(run: MeasuredRun, process: Process) -> Findings:
 
 @Rule("device-order", Family.SETUP, each_process=True, gives_way_to=("mask-too-late",))
 def device_order(run: MeasuredRun, process: Process) -> Findings:
-    """Cause: CUDA numbers the fastest GPU first, and nvidia-smi goes by the PCI bus.
-    Proof: the UUIDs differ from what the mask explains. It is `info` unless it makes the wrong GPU look idle.
-    Fix: `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
+    """Cause: CUDA numbers the fastest GPU first, and nvidia-smi numbers GPUs by their PCI bus.
+    Proof: the UUIDs show that the two orders differ. It is `info` unless it makes the wrong GPU look idle.
+    Fix: set `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
     """
     visible, expected = run.inventory.visible(process), run.inventory.expected(process)
     moved = [
@@ -172,7 +172,7 @@ def device_order(run: MeasuredRun, process: Process) -> Findings:
         f"{gpu.card_index}, not its GPU {other.card_index}.",
         evidence=[
             *(f"`cuda:{index}` is {gpu.name}, nvidia-smi's GPU {gpu.card_index}." for index, gpu, _ in moved[:8]),
-            "CUDA puts the fastest GPU first, and nvidia-smi goes by the PCI bus.",
+            "CUDA puts the fastest GPU first, and nvidia-smi numbers GPUs by their PCI bus.",
         ],
         fix="Set `CUDA_DEVICE_ORDER=PCI_BUS_ID` before the script starts, and both will agree.",
         measurements={"cuda_index": index, "nvidia_smi_index": gpu.card_index or 0},
