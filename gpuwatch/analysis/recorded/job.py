@@ -32,9 +32,13 @@ class Death(NamedTuple):
 class Job:
     def __init__(self, recordings: list[Recording], live: bool | None = None, window: Span | None = None) -> None:
         """`live` says whether the job still runs, if the caller knows. `window` is in seconds from the job's start."""
+        self.goes_on_after_window = False
         if window:
             start, end = (min(each.info.started for each in recordings) + seconds for seconds in window)
-            live = live or end < max(each.last_written for each in recordings) or None
+            last = max(each.last_written for each in recordings)
+            if start >= last:
+                raise GpuwatchError(f"the window starts at {window[0]:g} s, and the run had ended by then")
+            live, self.goes_on_after_window = live or end < last or None, end < last
             recordings = [each.between(start, end) for each in recordings if each.info.started < end]
         self.all_processes = [Process(each) for each in recordings]
         self.launchers = [each for each in self.all_processes if each.info.role == "launcher"]
