@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuwatch.recording import facts, summary  # noqa: F401 (the writer keeps a summary once it is imported)
+from gpuwatch.recording import facts, summary
 from gpuwatch.recording.format import TABLES, Batch
 from gpuwatch.recording.writer import Writer
 
@@ -41,6 +41,7 @@ class Job:
         )
         process.command = ["torchrun", "train.py"]
         writer = Writer(run, process)
+        writer.save_summary = summary.save
         nodes = [(-1, 0), (0, 4), (-1, 1), (2, 5), (-1, 2), (-1, 3)]
         writer.write(started, self._facts(rank, host, index, started), {"nodes": nodes})
         # Capture writes every second. Larger batches make the days that no report reads in full quicker to write.
@@ -91,7 +92,7 @@ class Job:
             ),
             facts.Series(id=0, kind="step", label="AdamW", stack=5, devices=[index]),
             facts.Series(id=1, kind="forward", label="DistributedDataParallel", stack=0, owner=0),
-            facts.Series(id=2, kind="meeting", label="gradients 0", stack=2, ranks=everyone),
+            facts.Series(id=2, kind=facts.COLLECTIVE, label="gradients 0", stack=2, ranks=everyone),
             facts.AllReduceTiming(
                 time=started + 9, seconds=self.traffic + 0.01, overlapped=0.01, gradient_bytes=1 << 30
             ),
@@ -104,9 +105,9 @@ class Job:
         begins = begins[(begins < stall_from - self.step) | (begins >= stall_to)]
         lateness = self.step / 2 * (rank == self.straggler)
         offsets = {1: lateness, 2: lateness + self.step / 4, 0: self.step * 0.99}
-        marks = np.stack([begins + offset + random.normal(0, 1e-4, len(begins)) for offset in offsets.values()], 1)
+        events = np.stack([begins + offset + random.normal(0, 1e-4, len(begins)) for offset in offsets.values()], 1)
 
-        # 20 probes a second, and 10 after two minutes: more than capture's, which slow down sooner.
+        # 20 stack samples a second, and 10 after two minutes: more than capture's, which slow down sooner.
         times = np.concatenate([np.arange(0, min(self.seconds, 120), 0.05), np.arange(120, self.seconds, 0.1)])
         times += random.uniform(0, 0.049, len(times))
         into_step = (times - WARM_UP) % self.step
@@ -121,7 +122,7 @@ class Job:
         return {
             "probes": {"time": times, "stack": stack, "module": -1, "asked": 1 << index, "empty": logs << index},
             "marks": {
-                "time": marks.ravel(),
+                "time": events.ravel(),
                 "series": np.tile(list(offsets), len(begins)),
                 "count": np.repeat(np.arange(len(begins)) + 1, 3),
             },

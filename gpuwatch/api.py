@@ -1,4 +1,4 @@
-"""watch(), and start() and stop(): they wire capture to the report and do nothing else."""
+"""The Python interface: watch(), start(), stop() and step()."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ from gpuwatch.verdict import conclude, relative_path
 
 F = TypeVar("F", bound=Callable[..., Any])
 Folder = str | os.PathLike[str] | None
+_OpenRun = tuple[Run, Callable[[BaseException | None], None]]  # with the function that ends it
 
 _RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 _started: Watch | None = None
@@ -35,7 +36,7 @@ class Watch(contextlib.ContextDecorator):
     def __init__(self, out: Folder, run_id: str | None, ignore: Iterable[str]) -> None:
         self._out = None if out is None else Path(os.path.expanduser(out))
         self._run_id, self._ignore = run_id, known_ids(ignore)
-        self._open: list[tuple[Run, Callable[[BaseException | None], None]]] = []
+        self._open: list[_OpenRun] = []
 
     def __call__(self, function: F) -> F:
         if hasattr(function, "_modules"):
@@ -53,20 +54,18 @@ class Watch(contextlib.ContextDecorator):
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
             self._open.pop()[1](error)
-        except Exception as own:  # it must not take the place of the script's exception, or of the next line
+        except Exception as own:  # it must not hide the script's exception, or stop the script
             log(f"the recording could not be closed ({type(own).__name__}: {own}).")
 
-    def _join(self, outer: capture.Session) -> tuple[Run, Callable[[BaseException | None], None]]:
+    def _join(self, outer: capture.Session) -> _OpenRun:
         run = Run(outer.recorder.run, self._ignore)
         if not outer.joined:
             outer.joined = True
-            log(
-                f"already recording to {relative_path(run.path)}: this watch() joins that run, whose end gives the verdict."
-            )
+            log(f"already recording to {relative_path(run.path)}. This watch() becomes part of that run.")
         run._flush = outer.recorder.flush
         return run, lambda error: None
 
-    def _begin(self) -> tuple[Run, Callable[[BaseException | None], None]]:
+    def _begin(self) -> _OpenRun:
         try:
             return self._record()
         except Exception as error:
@@ -75,7 +74,7 @@ class Watch(contextlib.ContextDecorator):
                 capture.current.end()
             return Run(self._out or REPORTS, self._ignore), lambda error: None
 
-    def _record(self) -> tuple[Run, Callable[[BaseException | None], None]]:
+    def _record(self) -> _OpenRun:
         from gpuwatch.capture.host.host_memory import watch_host_memory
         from gpuwatch.capture.nvml.sampler import NvmlSampler
 
@@ -87,11 +86,8 @@ class Watch(contextlib.ContextDecorator):
         watch_host_memory(session.recorder)
         session.recorder.before_flush(WRITING, presence.refresh)
         run._flush = session.recorder.flush
-        exported = {
-            name: value
-            for name, value in ((settings.RUN, str(path)), (settings.RUN_ID, run_id))
-            if name not in os.environ
-        }
+        variables = {settings.RUN: str(path), settings.RUN_ID: run_id}
+        exported = {name: value for name, value in variables.items() if name not in os.environ}
         os.environ.update(exported)
 
         def end(error: BaseException | None) -> None:

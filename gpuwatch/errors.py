@@ -1,4 +1,4 @@
-"""How gpuwatch speaks up. Nothing that it prints, or fails to print, may change what the script does."""
+"""gpuwatch's messages. Nothing that it prints, or fails to print, may change what the script does."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ class GpuwatchError(Exception):
 
 
 def log(message: str) -> None:
-    """Prints a line to stderr. Not a Python warning, which the script's filters could turn into an exception."""
+    """Prints a line to stderr. The script's filters could turn a Python warning into an exception."""
     write_to_stderr(f"gpuwatch: {one_line(message)}\n")
 
 

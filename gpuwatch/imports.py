@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from gpuwatch.tracebacks import drop_own_frame
+from gpuwatch.tracebacks import drop_own_frames
 
 
 class _Finder:
-    """Finds nothing itself: it adds a callback to the loader that the other finders choose."""
+    """Adds a callback to the loader that the other finders choose."""
 
-    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+    def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
         self.name, self.callback = name, callback
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -28,10 +28,10 @@ class _Finder:
             try:
                 execute(module)
             except BaseException as error:
-                drop_own_frame(error)
+                drop_own_frames(error)
                 raise
             if self.cancel():
-                self.callback()
+                self.callback(sys.modules[name])
 
         vars(loader)["exec_module"] = execute_and_call
         return spec
@@ -44,11 +44,11 @@ class _Finder:
         return waiting
 
 
-def after_import(name: str, callback: Callable[[], object]) -> Callable[[], object]:
-    """Calls back when `name` has been imported, at once if it already is. Returns a function that cancels."""
+def after_import(name: str, callback: Callable[[ModuleType], object]) -> Callable[[], object]:
+    """Calls back with the module once it is imported, or now if it already is. Returns a function that cancels."""
     finder = _Finder(name, callback)
     if name in sys.modules:
-        callback()
+        callback(sys.modules[name])
     else:
         sys.meta_path = [finder, *sys.meta_path]
     return finder.cancel

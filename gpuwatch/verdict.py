@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def conclude(run: Run, inline: bool = False) -> Diagnosis | None:
-    state = random.getstate()  # importing rich draws from the script's generator
+    state = random.getstate()  # importing rich uses the script's random generator
     try:
         with progress("Writing the report"):
             diagnosis = run.diagnosis
@@ -51,7 +51,7 @@ def try_to_write(run: Run) -> bool:
 
 @contextlib.contextmanager
 def progress(what: str) -> Iterator[None]:
-    """A line that is wiped again, on a terminal."""
+    """On a terminal, shows a line of progress and erases it afterwards."""
     on_terminal = _stderr_is_a_terminal()
     if on_terminal:
         write_to_stderr(f"{what}...")
@@ -71,7 +71,7 @@ def print_to_stderr(diagnosis: Diagnosis) -> None:
 
 
 class _Page(io.StringIO):
-    """Looks like stderr to rich, which would exit the process if it wrote to a dead pipe itself."""
+    """Takes the place of stderr, because rich would exit the process if it wrote to a closed pipe."""
 
     @property
     def encoding(self) -> str:  # type: ignore[override]

@@ -1,1 +1,1 @@
-"""One small probe for each source. Probes record facts and judge nothing."""
+"""Records what happens in a process, with one source for each kind of data. Only analysis makes findings."""

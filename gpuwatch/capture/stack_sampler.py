@@ -1,19 +1,18 @@
-"""The queue probe: many times a second, what the training thread runs and whether each GPU has work."""
+"""Samples, many times a second, what the training thread runs and whether each GPU has work queued."""
 
 import gc
 import random
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from types import CodeType, FrameType
 
 import torch
 
 from gpuwatch.capture.core import internals
-from gpuwatch.capture.core.process_info import now
+from gpuwatch.capture.core.clock import now
 from gpuwatch.capture.core.recorder import Recorder
-from gpuwatch.capture.core.stack_table import StackTable
+from gpuwatch.capture.core.stack_table import callers
 from gpuwatch.capture.cuda.contexts import CudaContexts
 from gpuwatch.capture.cuda.stream_poller import StreamPoller
 from gpuwatch.capture.modules.tree import ModuleTree
@@ -31,14 +30,10 @@ _SAVERS = ("torch.serialization", "torch.distributed.checkpoint", "safetensors",
 
 class StackSampler:
     def __init__(
-        self,
-        recorder: Recorder,
-        stacks: StackTable,
-        tree: ModuleTree,
-        devices: CudaContexts | None,
-        queues: StreamPoller | None,
+        self, recorder: Recorder, tree: ModuleTree, contexts: CudaContexts | None, queues: StreamPoller | None
     ) -> None:
-        self._recorder, self._stacks, self._tree, self._devices, self._queues = recorder, stacks, tree, devices, queues
+        self._recorder, self._stacks, self._tree = recorder, recorder.stacks, tree
+        self._contexts, self._queues = contexts, queues
         self._thread = threading.get_ident()
         self._thread_steps = False
         self._fast_from, self._speed_ups = now(), 0
@@ -55,17 +50,17 @@ class StackSampler:
         self._recorder.spawn(sources.STACKS, self._run)
         self._recorder.before_flush(sources.STACKS, self._sample_if_blocked)
 
-    def follow_modules(self, on_new_caller: Callable[[], object]) -> None:
-        """Notes with each sample which module is running, and tells of each new line that calls one."""
+    def track_modules(self, on_new_caller: Callable[[], object]) -> None:
+        """Notes with each sample which module is running, and reports each new line that calls one."""
         self._module_call, self._on_new_caller = internals.MODULE_CALL.value.__code__, on_new_caller
 
     def speed_up(self) -> None:
-        """A short run needs many probes; a long one has enough at a lower rate."""
+        """A short run needs a high sampling rate. A long one has enough samples at a lower rate."""
         if self._speed_ups < _MOST_SPEED_UPS:
             self._fast_from, self._speed_ups = now(), self._speed_ups + 1
 
     def this_thread_trains(self, steps: bool = False) -> None:
-        """A thread that steps an optimizer outranks one that only calls a model."""
+        """Prefers a thread that steps an optimizer to one that only calls a model."""
         if steps or not self._thread_steps:
             self._thread, self._thread_steps = threading.get_ident(), steps
             if self._note_streams and now() - self._streams_noted > _STREAMS_PERIOD:
@@ -75,16 +70,16 @@ class StackSampler:
     def _run(self) -> None:
         recorder, jitter, time = self._recorder, random.Random(), now()
         ask = self._queues and recorder.guard(sources.QUEUE, self._queues.ask)
-        find_contexts = self._devices and recorder.guard(sources.DEVICES, self._devices.sampled)
+        find_contexts = self._contexts and recorder.guard(sources.DEVICES, self._contexts.sampled)
         while True:
             period = min(max(_SLOWEST * (time - self._fast_from) / _SLOWS_OVER, _FASTEST), _SLOWEST)
-            # Jitter, or the probe would fall in step with the loop and always see the same line.
+            # Without jitter, samples could fall in step with the loop and always see the same line.
             due = max(time + period * jitter.uniform(0.5, 1.5), now() + _SHORTEST_SLEEP)
             if not recorder.sleep(due - now()):
                 return
             time = now()
             late = max(time - due, 0)
-            stack, module, flags, in_torch_cuda = self._look(late > _KEPT_WAITING)
+            stack, module, flags, in_torch_cuda = self._sample(late > _KEPT_WAITING)
             self._asking_since = time
             asked, empty = (ask and ask()) or (0, 0)
             self._asking_since = None
@@ -96,7 +91,7 @@ class StackSampler:
         """The driver may not answer for as long as a job hangs, and then the stacks matter most."""
         since = self._asking_since
         if since is not None and now() - since > _BLOCKED_SECONDS and not self._recorder.closing:
-            stack, module, flags, _ = self._look(late=False)
+            stack, module, flags, _ = self._sample(late=False)
             self._add((now(), 0, stack, module, 0, 0, flags | DRIVER_BLOCKS))
 
     def _add(self, row: tuple[float, ...]) -> None:
@@ -104,7 +99,7 @@ class StackSampler:
             self._last_taken = row[0]
             self._recorder.rows[STACK_SAMPLES].append(row)
 
-    def _look(self, late: bool) -> tuple[int, int, int, bool]:
+    def _sample(self, late: bool) -> tuple[int, int, int, bool]:
         """The stack, the module, the flags, and whether the thread is inside torch.cuda."""
         frames = _current_frames()
         del frames[threading.get_ident()]  # our own frame would hold the dict in a cycle, and the script's tensors
@@ -124,13 +119,13 @@ class StackSampler:
             return NONE
         if stack not in self._stacks_seen:
             self._stacks_seen.add(stack)
-            calls = [each for each, _ in traceback.walk_stack(frame) if each.f_code is self._module_call]
+            calls = [each for each in callers(frame) if each.f_code is self._module_call]
             if (caller := self._stacks.of(calls[-1])) not in self._callers:
                 self._callers.add(caller)
                 self._on_new_caller()
         module = frame.f_locals.get("self")
-        known = self._tree.find(module) if module is not None and internals.is_built_module(module) else None
-        return known.fact.id if known else NONE
+        record = self._tree.find(module) if module is not None and internals.is_built_module(module) else None
+        return record.fact.id if record else NONE
 
 
 def _current_frames() -> dict[int, FrameType]:
@@ -145,14 +140,9 @@ def _current_frames() -> dict[int, FrameType]:
 
 
 def _is_in_torch_cuda(frame: FrameType | None) -> bool:
-    while frame and not str(frame.f_globals.get("__name__")).startswith("torch.cuda"):
-        frame = frame.f_back
-    return frame is not None
+    return any(str(each.f_globals.get("__name__")).startswith("torch.cuda") for each in callers(frame))
 
 
 def _is_saving(frame: FrameType | None) -> bool:
-    while frame:
-        if "save" in frame.f_code.co_name and str(frame.f_globals.get("__name__")).startswith(_SAVERS):
-            return True
-        frame = frame.f_back
-    return False
+    modules = (each.f_globals.get("__name__") for each in callers(frame) if "save" in each.f_code.co_name)
+    return any(str(module).startswith(_SAVERS) for module in modules)

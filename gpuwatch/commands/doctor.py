@@ -33,7 +33,7 @@ def doctor(
         bool, typer.Option("--test", help="Check gpuwatch's own measurements on a GPU. It takes under a minute.")
     ] = False,
 ) -> None:
-    """Explain this machine: the driver, the torch build, the mask, and which GPU each CUDA index is."""
+    """Explain this machine: the driver, the torch build, the visible GPUs, and which GPU each CUDA index is."""
     from gpuwatch.analysis.views.doctor import as_machine, usable_gpus
     from gpuwatch.report.terminal import print_machine
 
@@ -49,7 +49,7 @@ def _test(machine: "Diagnosis", usable: "list[GpuSummary]") -> None:
     from gpuwatch.selftest import Check
     from gpuwatch.selftest.runner import run_checks
 
-    # The last free one, since a stray context would appear on the first.
+    # Uses the last free GPU, because an unwanted context would appear on the first.
     gpu = max(reversed(usable), key=lambda each: not each.held_by_others, default=None)
     if gpu is None:
         why = " ".join([machine.headline, *(finding.title for finding in machine.findings)])

@@ -48,7 +48,7 @@ def fail_if_found(diagnosis: Diagnosis | None, level: Level | None) -> None:
     if found or diagnosis.crash:
         log(f"--fail-on {level.value}: " + (f"found {', '.join(found)}" if found else "the script crashed"))
         sys.exit(FOUND_FAULT)
-    if diagnosis.unjudged:  # a check that could not look must not pass
+    if diagnosis.unjudged:  # a run that was not measured must not pass
         raise GpuwatchError(f"--fail-on cannot judge this run. {diagnosis.unjudged[0]}")
 
 

@@ -55,9 +55,7 @@ def run(
         log(f"a dry run on {virtual_gpus} virtual {'GPU' if virtual_gpus == 1 else 'GPUs'}.")
     outcome = launch(command, path, run_id, virtual_gpus or 0, seconds, has_hung=lambda: _has_hung(path))
     if not outcome.is_last:
-        log(
-            f"the job's last launcher to end gives the verdict; `gpuwatch report {relative_path(path)}` does at any time."
-        )
+        log(f"the last launcher to end prints the result. Or run `gpuwatch report {relative_path(path)}`.")
         exit_like(outcome.exit_code)
     result = Run(path, ignored, live=False)
     diagnosis = conclude(result)

@@ -24,7 +24,7 @@ class Witness:
     """A shell that waits beside the script, in the same process group.
 
     A terminal, `kill -- -PGID` and Slurm signal every process, and then the script must not get a second copy from
-    the launcher. The witness dies of such a signal and so tells it from one sent to the launcher alone. It also
+    the launcher. If this shell dies of a signal, the signal was sent to all, and not to the launcher alone. It also
     ends the script if the launcher is killed outright.
     """
 
@@ -106,7 +106,7 @@ class Child:
             self._process.send_signal(number)
 
     def _stop(self, has_hung: Callable[[], bool]) -> None:
-        """As a scheduler would: SIGTERM, time to save, then SIGKILL. A job that has hung cannot use that time."""
+        """Sends SIGTERM, gives the job time to save, then sends SIGKILL. A job that has hung is killed sooner."""
         import psutil
 
         self.timed_out, parents = True, {}

@@ -1,4 +1,4 @@
-"""Chooses a run's folder, so that all the ranks of a job choose the same without talking."""
+"""Chooses a run's folder, so that all the ranks of a job choose the same one without communicating."""
 
 import contextlib
 import multiprocessing
@@ -20,7 +20,7 @@ _watches: Counter[str] = Counter()
 
 
 def choose_folder(out: Path | None, run_id: str | None, script: str) -> tuple[Path, str]:
-    """For a watch(), which must not end the training over a folder. Returns the opened one and the run's id."""
+    """Returns the opened folder and the run's id. If `out` cannot be used, it chooses another folder."""
     job = None if run_id else _job()
     if job and settings.RUN in os.environ:
         # Lightning's rank 0 starts the others from inside its own watch.
@@ -39,11 +39,11 @@ def choose_folder(out: Path | None, run_id: str | None, script: str) -> tuple[Pa
         def open_in(reports: Path) -> Path:
             return folder.open_run(shared_default_folder(reports, script, job), shared_id)
 
-        return _open_default(open_in, say_where=bool(out)), shared_id
-    return open_folder(None, run_id, script, say_where=bool(out))
+        return _open_default(open_in, log_path=bool(out)), shared_id
+    return open_folder(None, run_id, script, log_path=bool(out))
 
 
-def open_folder(out: Path | None, run_id: str | None, script: str, say_where: bool = False) -> tuple[Path, str]:
+def open_folder(out: Path | None, run_id: str | None, script: str, log_path: bool = False) -> tuple[Path, str]:
     new_id = run_id or _new_id()
 
     def open_in(reports: Path) -> Path:
@@ -51,11 +51,11 @@ def open_folder(out: Path | None, run_id: str | None, script: str, say_where: bo
             return folder.open_run(reports / f"{folder.file_name(script)}-{folder.file_name(run_id)}", run_id)
         return folder.open_new_run(reports, script, new_id)
 
-    return folder.open_run(out.expanduser(), new_id) if out else _open_default(open_in, say_where), new_id
+    return folder.open_run(out.expanduser(), new_id) if out else _open_default(open_in, log_path), new_id
 
 
 def _open_or_number(out: Path, run_id: str, is_a_rank: bool) -> tuple[Path, str]:
-    """`out`, or else the first free one of out-2, out-3 and so on. Every rank comes to the same."""
+    """Opens `out`, or else the first free one of out-2, out-3 and so on. Every rank gets the same."""
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
     number, run = 1, out
     while True:
@@ -71,7 +71,7 @@ def _open_or_number(out: Path, run_id: str, is_a_rank: bool) -> tuple[Path, str]
     return opened, run_id
 
 
-def _open_default(open_in: Callable[[Path], Path], say_where: bool) -> Path:
+def _open_default(open_in: Callable[[Path], Path], log_path: bool) -> Path:
     """Under ./reports, or if that cannot be written, in the user's cache or in a temporary folder."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     try:
@@ -81,10 +81,10 @@ def _open_default(open_in: Callable[[Path], Path], say_where: bool) -> Path:
     except GpuwatchError as error:
         log(f"{error}.")
         try:
-            run, say_where = open_in(Path(cache, "gpuwatch")), True
+            run, log_path = open_in(Path(cache, "gpuwatch")), True
         except GpuwatchError:
-            run, say_where = open_in(Path(tempfile.mkdtemp(prefix="gpuwatch-"))), True
-    if say_where:
+            run, log_path = open_in(Path(tempfile.mkdtemp(prefix="gpuwatch-"))), True
+    if log_path:
         log(f"this run is recorded in {run}.")
     return run
 
@@ -94,7 +94,7 @@ def _new_id() -> str:
 
 
 def _job() -> str | None:
-    """What all the ranks of this job know alike, or None if this process is no rank."""
+    """Returns a key that all the ranks of this job share, or None if this process is not a rank."""
     variables = os.environ
     if step := settings.slurm_step():
         return step

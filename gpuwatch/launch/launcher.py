@@ -1,4 +1,4 @@
-"""Runs a command under capture, and samples the cards from outside its processes."""
+"""Runs a command under capture, and samples the GPUs from outside its processes."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -31,12 +31,12 @@ def launch(
     # Imported only now, so that the script need not wait for it.
     import msgspec
 
-    from gpuwatch.capture.core.process_info import describe_process, now
+    from gpuwatch.capture.core.clock import now
+    from gpuwatch.capture.core.process_info import describe_process
     from gpuwatch.capture.core.recorder import Recorder
     from gpuwatch.capture.host.host_memory import watch_host_memory
     from gpuwatch.capture.nvml.sampler import NvmlSampler
     from gpuwatch.masking.text import mask_text
-    from gpuwatch.recording import summary  # noqa: F401 (the writer keeps a summary once this is imported)
     from gpuwatch.recording.facts import Ended, Killed, Missing
 
     def record_notes() -> None:
@@ -50,20 +50,21 @@ def launch(
         process = describe_process(run_id, "launcher", command, virtual_gpus)
         process.started = min(process.started, child.started)
         recorder = Recorder(run, process)
+        recorder.keep_summary()
         recorder.before_flush(sources.WRITING, presence.refresh)
         recorder.poll(sources.EXCEPTION, record_notes)
         watch_host_memory(recorder)
         recorder.start()
-        cards = None if virtual_gpus else NvmlSampler(recorder)
+        sampler = None if virtual_gpus else NvmlSampler(recorder)
         is_recording = True
     except Exception as error:
-        log(f"the cards are not recorded ({error}). The training is not affected.")
+        log(f"the GPUs are not recorded ({error}). The training is not affected.")
         is_recording = False
     code = child.wait(stop_after, has_hung)
     if is_recording:
         ended = Ended(time=now(), exit_code=code, stopped=child.was_asked_to_stop(code))
-        if cards:
-            cards.wait_beside_other_processes()
+        if sampler:
+            sampler.wait_beside_other_processes()
         recorder.close(ended)
     child.restore_signals()
     return Outcome(0 if child.timed_out else code, presence.leave())

@@ -1,4 +1,4 @@
-"""Inside a process that `gpuwatch run` started: begins capture once torch has been imported."""
+"""Starts capture inside a process of `gpuwatch run`, once the script has imported torch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gpuwatch.capture.core import internals, script_at_launch
 from gpuwatch.imports import after_import
 from gpuwatch.launch import settings
 from gpuwatch.recording import sources
-from gpuwatch.tracebacks import drop_own_frame
+from gpuwatch.tracebacks import drop_own_frames
 
 TYPE_CHECKING = False  # importing `typing` here would delay every script
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def wait_for_torch() -> None:
         after_import("torch", _torch_imported)
 
 
-def _torch_imported() -> None:
+def _torch_imported(torch: object) -> None:
     if count := int(os.environ[settings.VIRTUAL_GPUS]):
         _install_virtual_gpus(count)
     if _is_helper():
@@ -39,7 +39,7 @@ def _torch_imported() -> None:
 
 
 def _install_virtual_gpus(count: int) -> None:
-    """A dry run must not go on without them: the script would train on the CPU, or on a real GPU."""
+    """If this fails, the script must stop. Otherwise it would train on the CPU, or on a real GPU."""
     from gpuwatch import virtual
 
     try:
@@ -90,7 +90,7 @@ def _not_recorded(why: str) -> None:
 
 
 def _report_killed_children() -> None:
-    """torchrun has no recording, and only it learns which signal ended a rank."""
+    """Only torchrun learns which signal ended a rank, and torchrun itself is not recorded."""
     if error := getattr(sys, "last_value", None):
         from gpuwatch.capture.host.child_signals import killed_children
 
@@ -106,7 +106,7 @@ def _tell_launcher(**fact: Any) -> None:
 
 
 def _is_helper() -> bool:
-    """A launcher, a compile worker, or a child of multiprocessing, which is more often a worker than a rank."""
+    """True for launchers, compile workers and children of multiprocessing, which usually do not train."""
     words = [word for word in sys.orig_argv[1:] if not word.startswith("-")] or [""]
     return (
         os.path.basename(words[0]) in _LAUNCHERS
@@ -116,7 +116,7 @@ def _is_helper() -> bool:
 
 
 def _wait_until_it_trains() -> None:
-    """A process shows itself to be a rank by starting CUDA or by joining a process group."""
+    """Delays capture until this process starts CUDA or joins a process group."""
     _remove_triggers()
     for owner, name in (place.slot for place in (internals.CUDA_INIT, internals.GROUP_JOINED) if place.exists):
         _triggers.append((owner, name, getattr(owner, name)))
@@ -131,7 +131,7 @@ def _trigger(owner: Any, name: str) -> Any:
         try:
             return getattr(owner, name)(*args)
         except BaseException as error:
-            drop_own_frame(error)
+            drop_own_frames(error)
             raise
 
     return triggered

@@ -19,7 +19,7 @@ def mask_command(command: Sequence[str]) -> list[str]:
 
 
 def secrets_in(command: Sequence[str]) -> Iterator[str]:
-    """The values that the command gives to secrets' names."""
+    """Yields the values of the options whose names suggest a secret."""
     for before, word in zip(["", *command], command, strict=False):
         if (setting := _SETTING.fullmatch(word)) and first_mention(setting["name"]):
             yield setting["value"]

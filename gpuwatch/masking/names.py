@@ -30,7 +30,7 @@ SECRET_BY_SHAPE = re.compile(
 
 
 def first_mention(text: str, plainly: bool = False) -> re.Match[str] | None:
-    """The first name in the text that is a secret's. `plainly` leaves out those that a model may have too."""
+    """The first name in the text that suggests a secret. `plainly` leaves out those that a model may have too."""
     return next((match for match in _NAME.finditer(text) if _is_secret(match[0], plainly)), None)
 
 

@@ -14,7 +14,7 @@ _SENTENCE_GOES_ON = re.compile(r",? and |\(s\) in | is on | must ")
 # What a failed subprocess says holds its whole command line.
 _COMMAND = re.compile(r"(?<=Command ').*(?=' (returned|died|timed out))")
 
-#: Values that the script's source gives to secrets' names. They may turn up in a message under no name at all.
+#: Secrets found in the script's source. A message may hold one without its name.
 known_secrets: set[str] = set()
 
 
@@ -42,7 +42,6 @@ def _mask_line(line: str) -> str:
 
 
 def _secrets_of_this_process() -> set[str]:
-    variables = (
-        value for name, value in os.environ.copy().items() if name not in ("PWD", "OLDPWD") and first_mention(name)
-    )
+    environment = os.environ.copy().items()
+    variables = (value for name, value in environment if name not in ("PWD", "OLDPWD") and first_mention(name))
     return {each for each in (*variables, *secrets_in(sys.orig_argv), *known_secrets) if len(each) >= _SHORTEST_SECRET}

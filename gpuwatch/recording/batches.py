@@ -18,7 +18,7 @@ DTYPES = {name: np.dtype([(key, "<" + code) for key, code in columns.items()]) f
 _SEARCH_BYTES = 1 << 16
 _FIRST_MINUTES_BYTES = 1 << 19  # in which nearly all facts are written
 _BATCH_START = re.compile(rb"[\x93-\x9f]\xcb")
-_LOST_FRAME = Frame(file="(lost)", line=0, function="(lost)")
+LOST_FRAME = Frame(file="(lost)", line=0, function="(lost)")
 _LOST_NODE = np.array([(NONE, NONE)], DTYPES["nodes"]).tobytes()
 
 
@@ -93,7 +93,7 @@ class BatchReader:
             lost_frames, lost_nodes = (
                 np.clip(new - old, 0, 1 << 20) for new, old in zip(batch.before[:2], self.counts[:2], strict=True)
             )
-            batch.facts[:0] = [_LOST_FRAME] * lost_frames
+            batch.facts[:0] = [LOST_FRAME] * lost_frames
             batch.tables["nodes"] = _LOST_NODE * lost_nodes + batch.tables.get("nodes", b"")
         if self._skipped:
             batch.facts.append(self._damage(lost_facts, f"from byte {self.offset:,} on"))

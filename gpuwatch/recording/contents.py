@@ -59,10 +59,9 @@ class Recording:
         part.facts = Facts({kind: [f for f in facts if _time_of(f) <= end] for kind, facts in self.facts.items()})
         part.tables = dict(self.tables)
         for name, table in self.tables.items():
-            if "time" in table:  # where the modules ran is wanted of the earlier time too
-                part.tables[name] = select(
-                    table, (table["time"] <= end) & ((table["time"] >= start) | (name == "calls"))
-                )
+            if "time" in table:  # earlier module calls are kept, since they show where each module runs
+                is_recent = (table["time"] >= start) | (name == "calls")
+                part.tables[name] = select(table, is_recent & (table["time"] <= end))
         return part
 
 

@@ -83,7 +83,7 @@ class Missing(Fact):
 
 
 class Source(Fact):
-    """A file of the user's, masked. Its text is an outline, whose lines `SourceLines` fill in as they are needed."""
+    """One of the user's files, masked. Its text is an outline, whose lines `SourceLines` fill in as they are needed."""
 
     path: str
     text: str  # with \n after every line
@@ -197,7 +197,7 @@ class Handoff(Fact):
 
 
 class UncopiedObject(Fact, tag="Stray"):
-    """A tensor or layer that a replica met on another device than its own."""
+    """A tensor or layer that a replica used, but that is on another device."""
 
     kind: Literal["tensor", "layer", "original"]
     path: str  # how the replica reached it; empty if that was not found
@@ -216,7 +216,7 @@ class UncopiedObject(Fact, tag="Stray"):
 
 
 class MaskRead(Fact):
-    """CUDA read CUDA_VISIBLE_DEVICES, for good."""
+    """CUDA read CUDA_VISIBLE_DEVICES, and ignores later changes."""
 
     time: float
     mask: str | None
@@ -252,7 +252,7 @@ class CudaContext(Fact, tag="Context"):
 
 
 class ExplicitDevice(Fact, tag="Choice"):
-    """A line of the user's named a GPU by its index."""
+    """The user's code named a GPU by its index."""
 
     device: int
     stack: int

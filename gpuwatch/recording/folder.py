@@ -1,4 +1,4 @@
-"""A run's folder, and the marker files through which its processes agree without talking."""
+"""A run's folder, and the marker files through which its processes coordinate."""
 
 import hashlib
 import os
@@ -57,14 +57,14 @@ def open_run(run: Path, run_id: str) -> Path:
         # The outputs are looked for first: a launcher of the same job writes them only after its marker.
         has_outputs = (run / REPORT_HTML).exists() or (run / FINDINGS_JSON).exists() or bool(recordings(run))
         if has_outputs and not (recording_folder(run) / marker).exists():
-            raise taken(run)
+            raise FolderTakenError(run)
         make_recording_folder(run)
         tempfile.TemporaryFile(dir=run).close()
         made = claim(run, marker)
-        if any(other.name != marker for other in recording_folder(run).glob(f"{_RUN_MARKER}*")):
+        if any(other.name != marker for other in claims(run, _RUN_MARKER)):
             if made:
                 release(run, marker)
-            raise taken(run)
+            raise FolderTakenError(run)
     except OSError as error:
         raise unwritable(run, error) from None
     return run.resolve()
@@ -87,7 +87,7 @@ def open_new_run(reports: Path, script: str, run_id: str) -> Path:
 
 
 def claim(run: Path, name: str) -> bool:
-    """True for the one process that asks first."""
+    """Returns True only for the first process that asks."""
     try:
         (recording_folder(run) / name).touch(exist_ok=False)
     except FileExistsError:
@@ -100,14 +100,14 @@ def refresh(run: Path, name: str) -> None:
 
 
 def age(marker: Path) -> float:
-    """By the file system's clock, which may be another machine's."""
+    """Uses the file system's clock, which may be another machine's."""
     clock = marker.with_name("clock")
     clock.touch()
     return clock.stat().st_mtime - marker.stat().st_mtime
 
 
 def take_over(run: Path, name: str, seconds: float) -> bool:
-    """Claims what a process that was killed has not refreshed for that long."""
+    """Takes over a claim that was not refreshed for that long, because its process was killed."""
     abandoned = age(recording_folder(run) / name) > seconds
     if abandoned:
         refresh(run, name)
@@ -123,22 +123,19 @@ def claims(run: Path, prefix: str) -> list[Path]:
 
 
 def replace_file(path: Path, content: str | bytes, private: bool = False) -> None:
-    """Whole or not at all, since several processes may write a report while someone reads it."""
+    """Replaces it atomically, since several processes may write a report while someone reads it."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with open(_open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666), "wb") as file:
+        descriptor = open_descriptor(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
+        with open(descriptor, "wb") as file:
             file.write(content if isinstance(content, bytes) else content.encode(errors="replace"))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def open_private(path: Path, flags: int) -> int:
-    return _open(path, flags, 0o600)
-
-
-def _open(path: Path, flags: int, mode: int) -> int:
-    """Never as descriptor 0, 1 or 2. If stderr is closed, C libraries still write their warnings to number 2."""
+def open_descriptor(path: Path, flags: int, mode: int = 0o600) -> int:
+    """Avoids descriptors 0 to 2. If stderr is closed, C libraries still write their warnings to number 2."""
     descriptors = [os.open(path, flags | getattr(os, "O_BINARY", 0), mode)]
     while descriptors[-1] <= 2:
         descriptors.append(os.dup(descriptors[-1]))
@@ -148,11 +145,8 @@ def _open(path: Path, flags: int, mode: int) -> int:
 
 
 class FolderTakenError(GpuwatchError):
-    pass
-
-
-def taken(run: Path) -> GpuwatchError:
-    return FolderTakenError(f"{run} already holds another run: choose another output folder")
+    def __init__(self, run: Path) -> None:
+        super().__init__(f"{run} already holds another run: choose another output folder")
 
 
 def unwritable(run: Path, error: OSError) -> GpuwatchError:

@@ -1,7 +1,5 @@
 """The layout of a recording's file: a version line, then framed batches. docs/formats.md describes it."""
 
-from __future__ import annotations
-
 import struct
 from typing import TYPE_CHECKING, NamedTuple, Union
 

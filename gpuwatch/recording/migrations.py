@@ -15,7 +15,7 @@ def from_format_1(batch: Batch) -> Batch:
 
 
 def _fact_from_format_1(fact: Fact) -> Fact:
-    """It said only in words that a source had failed. It also masked less, which must not reach a report."""
+    """Format 1 had no `failed` flag. It also masked less, so its text is masked again."""
     if isinstance(fact, Missing):
         return replace(fact, failed=fact.failed or fact.why.startswith("it failed "))
     if isinstance(fact, ProcessInfo):

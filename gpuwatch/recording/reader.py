@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuwatch.errors import GpuwatchError
 from gpuwatch.recording import sources
-from gpuwatch.recording.batches import DTYPES, BatchReader, version_of
+from gpuwatch.recording.batches import DTYPES, LOST_FRAME, BatchReader, version_of
 from gpuwatch.recording.contents import Recording, select
 from gpuwatch.recording.facts import NONE, CallSite, Fact, Frame, Missing, Module, ProcessInfo
 from gpuwatch.recording.folder import SUFFIX
@@ -61,9 +61,8 @@ def _may_be_a_recording(path: Path) -> bool:
 
 
 def _read_the_end(summaries: dict[Path, Summary], last: float | None, affordable_share: float) -> dict[Path, Recording]:
-    starts = [
-        fact.started for summary in summaries.values() for fact in summary.facts[:1] if isinstance(fact, ProcessInfo)
-    ]
+    first_facts = (fact for summary in summaries.values() for fact in summary.facts[:1])
+    starts = [fact.started for fact in first_facts if isinstance(fact, ProcessInfo)]
     end = max(summary.time for summary in summaries.values())
     whole = end - min(starts, default=end)
     seconds = min(last or whole, affordable_share * whole)
@@ -84,23 +83,17 @@ def _read_since(path: Path, summary: Summary, since: float) -> Recording:
                 return
             if batch.time >= since:
                 facts: list[Fact] = [fact for fact in batch.facts if isinstance(fact, TRANSIENT_FACTS)]
-                yield Batch(
-                    batch.time, facts, {n: rows for n, rows in batch.tables.items() if n not in ("nodes", "calls")}
-                )
+                tables = {name: rows for name, rows in batch.tables.items() if name not in ("nodes", "calls")}
+                yield Batch(batch.time, facts, tables)
 
     recording = Recording(batches())
     recording.since = since
-    # Where the modules ran is known of the whole run. A job that has hung has made no mark since.
-    recording.tables["calls"] = _table(
-        "calls", [(recording.last_written, site, *totals) for site, totals in summary.calls.items()]
-    )
-    marks = recording.tables["marks"]
-    earlier = [
-        (time, series, count) for series, (time, count) in summary.last_marks.items() if series not in marks["series"]
-    ]
-    recording.tables["marks"] = {
-        name: np.concatenate([values, marks[name]]) for name, values in _table("marks", earlier).items()
-    }
+    # The summary counts the module calls of the whole run. It also has the last step of a job that has hung since.
+    tables, events = recording.tables, recording.tables["marks"]
+    calls = [(recording.last_written, site, *totals) for site, totals in summary.calls.items()]
+    earlier = [(time, key, count) for key, (time, count) in summary.last_marks.items() if key not in events["series"]]
+    tables["calls"] = _table("calls", calls)
+    tables["marks"] = {name: np.append(values, events[name]) for name, values in _table("marks", earlier).items()}
     return recording
 
 
@@ -116,10 +109,9 @@ def _recover_process_info(path: Path, recording: Recording, usable: list[Recordi
     times = [table["time"][0] for table in recording.tables.values() if len(table.get("time", ()))]
     sibling = usable[0].info
     if times and role in ("script", "launcher") and len({each.info.host for each in usable}) == 1:
-        pid = pid.partition("-")[0]
-        recording.facts[ProcessInfo] = [
-            replace(sibling, role=role, pid=int(pid) if pid.isdigit() else 0, started=min(times))
-        ]
+        digits = pid.partition("-")[0]
+        info = replace(sibling, role=role, pid=int(digits) if digits.isdigit() else 0, started=min(times))
+        recording.facts[ProcessInfo] = [info]
         usable.append(recording)
     elif recording.facts.all(Missing):
         why = f"{path.name} could not be read, and was skipped"
@@ -134,13 +126,13 @@ def _drop_broken_references(recording: Recording) -> Recording:
     lost |= (nodes["frame"] >= len(frames)) | (nodes["frame"] < 0)
     lost |= np.isin(nodes["frame"], [number for number, frame in enumerate(frames) if not frame.line])
     if lost.any():
-        recording.facts[Frame] = [*frames, Frame(file="(lost)", line=0, function="(lost)")]
+        recording.facts[Frame] = [*frames, LOST_FRAME]
         for node in range(int(lost.argmax()), len(lost)):  # a stack with a gap could blame the wrong line
             lost[node] = lost[node] or (nodes["parent"][node] != NONE and lost[nodes["parent"][node]])
         nodes["parent"][lost], nodes["frame"][lost] = NONE, len(frames)
-    known = np.append(~lost, False)
+    intact = np.append(~lost, False)
     stacks = np.where((samples["stack"] >= 0) & (samples["stack"] < len(lost)), samples["stack"], NONE)
-    samples["stack"] = np.where(known[stacks], stacks, NONE)
+    samples["stack"] = np.where(intact[stacks], stacks, NONE)
     samples["module"][~np.isin(samples["module"], list(recording.facts.by_id(Module)))] = NONE
     recording.tables["calls"] = select(calls, np.isin(calls["site"], list(recording.facts.by_id(CallSite))))
     return recording

@@ -43,7 +43,7 @@ def save(recording: Path) -> None:
 
 
 def summarize(recording: Path) -> Summary:
-    """Of all of the recording, as far as it has been written."""
+    """Summarizes the recording as far as it has been written."""
     summary = _saved(recording)
     reader = BatchReader(recording, summary.offset, summary.counts)
     batches = iter(reader)
@@ -97,7 +97,7 @@ def _add(summary: Summary, period: Recording) -> None:
 
 
 def _lasting(facts: list[Fact]) -> list[Fact]:
-    """The latest version of each, and of those that a long run has without end, only the last."""
+    """Keeps the latest version of each fact, and limits the kinds that a long run keeps adding."""
     kept: dict[object, Fact] = {}
     compiles = [fact for fact in facts if isinstance(fact, Compile)]
     for position, fact in enumerate(facts):

@@ -1,18 +1,17 @@
-"""Appends batches to one process's file. A disk that fills up for a while costs nothing, or only some samples."""
+"""Appends batches to one process's file. A disk that fills up for a while loses at most some samples."""
 
 import contextlib
 import os
 import struct
-import sys
 import zlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 from gpuwatch.recording.facts import Fact, Frame, ProcessInfo
-from gpuwatch.recording.folder import SUFFIX, make_recording_folder, open_private
+from gpuwatch.recording.folder import SUFFIX, make_recording_folder, open_descriptor
 from gpuwatch.recording.format import FIRST_LINE, FRAME, SUMMARY_SECONDS, TABLES, TRANSIENT_FACTS, Batch, Counts
 
 Row = tuple[float, ...]
@@ -35,6 +34,7 @@ class Writer:
         self._frames = self._nodes = self._facts = 0
         self._with_ids: set[tuple[type, int]] = set()
         self._summarized = process.started
+        self.save_summary: Callable[[Path], None] | None = None  # without it, the reader makes the summary itself
         self.error: OSError | None = None  # of the latest write
         self.write(process.started, [process], {})
 
@@ -57,12 +57,10 @@ class Writer:
             self.error = None
         except OSError as error:
             self.error = error.with_traceback(None)
-        # Without numpy, which only a process that has not imported torch lacks, the reader makes the summary itself.
-        summary = sys.modules.get("gpuwatch.recording.summary")
-        if summary and not self.error and batch.time - self._summarized >= SUMMARY_SECONDS:
+        if self.save_summary and not self.error and batch.time - self._summarized >= SUMMARY_SECONDS:
             self._summarized = batch.time
             with contextlib.suppress(Exception):  # it is only a cache
-                summary.save(self.path)
+                self.save_summary(self.path)
 
     def restore(self) -> bool:
         """Writes the file anew if it was deleted while open, and returns whether it was."""
@@ -92,7 +90,7 @@ class Writer:
                 self._with_ids.add(key)
 
     def _open(self, flags: int) -> None:
-        self._descriptor = open_private(self.path, flags | os.O_RDWR | os.O_APPEND)
+        self._descriptor = open_descriptor(self.path, flags | os.O_RDWR | os.O_APPEND)
         self._identity = os.fstat(self._descriptor)
 
     def _is_still_ours(self) -> bool:

@@ -2,10 +2,11 @@
 
 Every tensor stays an ordinary CPU tensor. Its storage may carry a tag that names a virtual device (`tags`), and one
 TorchFunctionMode answers `.device`, checks that operands agree and tags results (`mode`). `torch.cuda`, DataParallel
-and DDP run as they are, on stand-ins for the C++ entry points under them. PyTorch's C++ never hears the word "cuda".
+and DDP run as they are, on stand-ins for the C++ entry points under them. PyTorch's C++ never gets a "cuda" device.
 """
 
 from collections.abc import Callable
+from importlib import import_module
 
 __all__ = ["ENVIRONMENT", "OLDEST_TORCH", "install", "on_context_created"]
 
@@ -15,6 +16,11 @@ OLDEST_TORCH = (2, 6)
 #: model that it loads onto a GPU.
 ENVIRONMENT: dict[str, str] = {"USE_HUB_KERNELS": "NO"}
 
+# Refusals come first, so that whatever is emulated replaces its refusal.
+_PARTS = (
+    *("refusals", "cuda_api", "streams", "randomness", "legacy_types", "storages", "autograd", "data_parallel"),
+    *("distributed", "compilers", "frames", "mode"),
+)
 _context_listeners: list[Callable[[int], None]] = []
 
 
@@ -24,7 +30,7 @@ def on_context_created(listener: Callable[[int], None]) -> None:
 
 
 def install(count: int) -> None:
-    """Gives this process `count` virtual cards, of which CUDA_VISIBLE_DEVICES selects. It cannot be undone."""
+    """Gives this process `count` virtual GPUs, among which CUDA_VISIBLE_DEVICES selects. It cannot be undone."""
     import torch
 
     if count < 1:
@@ -33,26 +39,7 @@ def install(count: int) -> None:
         oldest = ".".join(map(str, OLDEST_TORCH))
         raise RuntimeError(f"--virtual-gpus needs torch {oldest} or later, and this is torch {torch.__version__}")
 
-    from . import (
-        autograd,
-        compilers,
-        cuda_api,
-        data_parallel,
-        distributed,
-        driver,
-        frames,
-        legacy_types,
-        mode,
-        randomness,
-        refusals,
-        storages,
-        streams,
-    )
-
+    driver, *parts = (import_module(f"{__name__}.{name}") for name in ("driver", *_PARTS))
     driver.install(count, _context_listeners)
-    refusals.install()  # first, so that whatever is emulated replaces its refusal
-    for part in (cuda_api, streams, randomness, legacy_types, storages, autograd, data_parallel, distributed):
+    for part in parts:
         part.install()
-    compilers.install()
-    frames.install()
-    mode.install()

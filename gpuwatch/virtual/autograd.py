@@ -1,7 +1,6 @@
-"""Autograd's C++ makes gradients without a tag. Each gets one where it surfaces in Python."""
+"""Autograd's C++ makes gradients without a tag. This tags each one when it reaches Python."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from .patching import wrap
 from .tags import index_of, place, real_tensors
 
 
-def _adopt(gradient: Any, index: int | None) -> Any:
+def _tag_gradient(gradient: Any, index: int | None) -> Any:
     """Puts a gradient on the device of the tensor it belongs to. C++ may hand the same one to two devices."""
     if index is None or not isinstance(gradient, Tensor):
         return gradient
@@ -51,15 +50,15 @@ def _set_gradient(call: Call) -> None:
 def _compute_gradients(call: Call) -> Any:
     gradients, inputs = call.run(), call.argument(1, "inputs")
     if isinstance(gradients, dict):
-        return {name: _adopt(gradient, index_of(inputs[name])) for name, gradient in gradients.items()}
-    return tuple(map(_adopt, gradients, _indices(inputs)))
+        return {name: _tag_gradient(gradient, index_of(inputs[name])) for name, gradient in gradients.items()}
+    return tuple(map(_tag_gradient, gradients, _indices(inputs)))
 
 
 @rule("register_hook")
 def _register_hook(call: Call) -> Any:
     tensor, hook = call.args[0], call.argument(1, "hook")
     index = index_of(tensor)
-    return call.function(tensor, hidden(lambda gradient: hook(_adopt(gradient, index))))
+    return call.function(tensor, hidden(lambda gradient: hook(_tag_gradient(gradient, index))))
 
 
 def _leaves(outputs: Sequence[Any]) -> list[Tensor]:
@@ -106,7 +105,7 @@ def _run_function_backward(original: Callable[..., Any], node: Any, *gradients: 
         with mode.set_aside():
             return original(node, *gradients)
     inputs, outputs = node._virtual_gpus
-    result = original(node, *map(_adopt, gradients, outputs))
+    result = original(node, *map(_tag_gradient, gradients, outputs))
     returned = result if isinstance(result, tuple) else (result,)
     rows = zip(returned, _indices(returned), inputs, node.needs_input_grad, strict=False)
     for position, (gradient, found, expected, needed) in enumerate(rows):
@@ -128,9 +127,9 @@ def _push_saved_tensor_hooks(original: Callable[..., None], pack: Callable[[Tens
     original(hidden(pack_in_mode), unpack)
 
 
-def _ignore_devices_in_checkpoints() -> None:
+def _ignore_devices_in_checkpoints(checkpoint: Any) -> None:
     """An operation saves its own result before that is tagged, so a recomputed one would seem to have moved."""
-    checks = sys.modules["torch.utils.checkpoint"]._allowed_determinism_checks_to_fns
+    checks = checkpoint._allowed_determinism_checks_to_fns
     checks["default"] = lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}
 
 

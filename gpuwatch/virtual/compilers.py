@@ -1,6 +1,5 @@
 """Compiled code does not pass through the mode, so torch.compile and TorchScript run eagerly."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +12,13 @@ from .operations import Call, compute
 from .patching import replace, wrap
 
 
-def _stay_eager() -> None:
+def _stay_eager(dynamo: Any) -> None:
     # Unlike switching Dynamo off, this keeps the wrapper with its `_orig_mod`, which scripts and checkpoints name.
     torch.compiler.set_stance("force_eager")
-    replace(sys.modules["torch._dynamo.decorators"], _set_stance=lambda stance: stance)
+    replace(dynamo.decorators, _set_stance=lambda stance: stance)
 
 
-def _fake_tensor_on_cpu(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+def _fake_on_cpu(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
     """DTensor and torch.export trace with fake tensors. One on "cuda" opens a real device, or aborts a CPU build."""
 
     def on_cpu(value: Any) -> Any:
@@ -27,10 +26,6 @@ def _fake_tensor_on_cpu(original: Callable[..., Any], cls: type, *args: Any, **k
         return torch.device("cpu") if is_cuda else value
 
     return original(cls, *map(on_cpu, args), **{name: on_cpu(value) for name, value in kwargs.items()})
-
-
-def _keep_fake_tensors_off_cuda() -> None:
-    wrap(sys.modules["torch._subclasses.fake_tensor"].FakeTensor, "__new__", _fake_tensor_on_cpu)
 
 
 def _with_torchscript(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -72,4 +67,4 @@ def install() -> None:
         wrap(torch.jit, "load", _load_script)
         wrap(torch.jit, "save", _save_script)
     after_import("torch._dynamo", _stay_eager)
-    after_import("torch._subclasses.fake_tensor", _keep_fake_tensors_off_cuda)
+    after_import("torch._subclasses.fake_tensor", lambda module: wrap(module.FakeTensor, "__new__", _fake_on_cpu))

@@ -39,11 +39,12 @@ class DeviceProperties:
 
 
 def _properties(index: int) -> DeviceProperties:
-    return DeviceProperties(uuid=virtual_uuid(driver.cards()[index]).removeprefix("GPU-"))  # as torch has it
+    return DeviceProperties(uuid=virtual_uuid(driver.gpus()[index]).removeprefix("GPU-"))  # as torch has it
 
 
 def _initialize() -> None:
-    driver.initialize()
+    if not driver.gpus():
+        raise RuntimeError("No CUDA GPUs are available")
     randomness.create_default_generators()
 
 
@@ -62,7 +63,7 @@ def install() -> None:
     replace(
         torch._C,
         _cuda_init=_initialize,
-        _cuda_getDeviceCount=lambda: len(driver.cards()),
+        _cuda_getDeviceCount=lambda: len(driver.gpus()),
         _cuda_isInBadFork=driver.in_bad_fork,
         _cuda_hasPrimaryContext=driver.has_context,
         _cuda_getDevice=driver.current_device,
@@ -102,7 +103,7 @@ def install() -> None:
         _exchange_device=driver.exchange_device,
         _maybe_exchange_device=driver.restore_device,
         _get_device_properties=_properties,
-        _device_count_nvml=lambda: len(driver.cards_in_mask()),
+        _device_count_nvml=lambda: len(driver.gpus_selected_now()),
     )
     replace(torch.cuda.graphs, _cuda_isCurrentStreamCapturing=lambda: False)
 

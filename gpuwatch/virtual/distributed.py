@@ -1,8 +1,7 @@
-"""Process groups run on gloo, while they look like, and are as strict as, the backend that the script asked for."""
+"""Runs process groups on gloo, but keeps the name and the checks of the backend that the script asked for."""
 
 import inspect
 import re
-import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from gpuwatch.imports import after_import
 
 from . import driver, errors, mode
 from .driver import HOST
-from .patching import wrap
+from .patching import do_nothing, wrap
 from .tags import index_of, place, real_tensors, tensors_in
 
 _COLLECTIVES = (
@@ -46,7 +45,7 @@ def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     asked, device = call.arguments["backend"], call.arguments.get("device_id")
     config = str(c10d.BackendConfig(asked))
     if "nccl" in config:
-        if not driver.cards():
+        if not driver.gpus():
             raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
         call.arguments.update(backend=c10d.Backend.GLOO, backend_options=None)
     call.arguments.update(device_id=None)
@@ -63,7 +62,7 @@ def _create_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 def _destroy_group(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Gloo's threads need the GIL to drop their last work, and gloo has no call that waits for that.
 
-    If they have not had it by the time DDP frees the group, DDP waits for them with the GIL held, for ever.
+    If they still need it when DDP frees the group, DDP holds the GIL and waits for them for ever.
     """
     time.sleep(_GLOO_SETTLE_S)
     original(*args, **kwargs)
@@ -97,10 +96,9 @@ def _flatten_for_gloo(
 
 def _average_by_sum(original: Callable[..., Any], group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     """NCCL averages integers too, which Lightning's `sync_dist` relies on. Gloo cannot."""
-    options = kwargs.get("opts", args[0] if args else None)
-    if not (
-        isinstance(options, dist.AllreduceOptions) and options.reduceOp == dist.ReduceOp.AVG and _is_gpu_only(group)
-    ):
+    options: Any = kwargs.get("opts", args[0] if args else None)
+    averages = isinstance(options, dist.AllreduceOptions) and options.reduceOp == dist.ReduceOp.AVG
+    if not (averages and _is_gpu_only(group)):
         return original(group, tensors, *args, **kwargs)
     options.reduceOp = dist.ReduceOp(dist.ReduceOp.SUM)
     work = original(group, tensors, options)
@@ -138,16 +136,10 @@ class _LocalRandomness:
     """DTensor's tracker gives each shard its numbers by editing the CUDA generator's state, which ours lacks."""
 
     distribute_region_enabled = False
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    __init__ = do_nothing
 
     def _distribute_region(self, *args: Any, **kwargs: Any) -> nullcontext[None]:
         return nullcontext()
-
-
-def _draw_shards_locally() -> None:
-    vars(sys.modules["torch.distributed.tensor._random"])["OffsetBasedRNGTracker"] = _LocalRandomness
 
 
 def install() -> None:
@@ -174,4 +166,4 @@ def install() -> None:
     # Collectives of Python objects choose their device by this: under NCCL, the current GPU.
     device_types = group._device_types.fget
     group._device_types = property(lambda self: [torch.device("cuda")] if _is_gpu_only(self) else device_types(self))
-    after_import("torch.distributed.tensor._random", _draw_shards_locally)
+    after_import("torch.distributed.tensor._random", lambda m: vars(m).update(OffsetBasedRNGTracker=_LocalRandomness))

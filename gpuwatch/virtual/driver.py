@@ -1,4 +1,4 @@
-"""What the CUDA driver knows: the visible cards, their contexts, and each thread's current device."""
+"""What the CUDA driver knows: the visible GPUs, their contexts, and each thread's current device."""
 
 import os
 import threading
@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from gpuwatch.device_mask import MASK_VARIABLE, virtual_uuid, visible_gpus
+from gpuwatch.device_mask import VISIBLE_DEVICES, virtual_uuid, visible_gpus
 
-#: Stands for the index of whatever is on no virtual GPU: the CPU, but also the meta device.
+#: The index of anything that is on no virtual GPU: the CPU, and also the meta device.
 HOST = -1
 
 
@@ -18,24 +18,24 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-_card_count = 0
-_frozen_cards: list[int] | None = None
+_gpu_count = 0
+_frozen_gpus: list[int] | None = None
 _contexts: dict[int, object] = {}
 _listeners: list[Callable[[int], None]] = []
 _in_bad_fork = False
 
 
 def install(count: int, listeners: list[Callable[[int], None]]) -> None:
-    global _card_count, _listeners
-    if _card_count:
+    global _gpu_count, _listeners
+    if _gpu_count:
         raise RuntimeError("virtual GPUs are already installed in this process")
-    _card_count, _listeners = count, listeners
+    _gpu_count, _listeners = count, listeners
     os.register_at_fork(after_in_child=_after_fork)
 
 
 def _after_fork() -> None:
     global _in_bad_fork
-    _in_bad_fork = _frozen_cards is not None  # as on CUDA, is_available() in the parent is enough
+    _in_bad_fork = _frozen_gpus is not None  # as on CUDA, is_available() in the parent is enough
     _contexts.clear()
 
 
@@ -43,33 +43,28 @@ def in_bad_fork() -> bool:
     return _in_bad_fork
 
 
-def cards_in_mask() -> list[int]:
-    """What NVML-based queries see: the mask as it is now."""
-    return visible_gpus(os.environ.get(MASK_VARIABLE), [virtual_uuid(card) for card in range(_card_count)])
+def gpus_selected_now() -> list[int]:
+    """NVML-based queries follow the current value of CUDA_VISIBLE_DEVICES."""
+    return visible_gpus(os.environ.get(VISIBLE_DEVICES), [virtual_uuid(gpu) for gpu in range(_gpu_count)])
 
 
-def cards() -> list[int]:
-    """What CUDA sees: the mask as it was at the first call."""
-    global _frozen_cards
-    if _frozen_cards is None:
-        _frozen_cards = cards_in_mask()
-    return _frozen_cards
-
-
-def initialize() -> None:
-    if not cards():
-        raise RuntimeError("No CUDA GPUs are available")
+def gpus() -> list[int]:
+    """CUDA keeps the GPUs that CUDA_VISIBLE_DEVICES selected at the first call."""
+    global _frozen_gpus
+    if _frozen_gpus is None:
+        _frozen_gpus = gpus_selected_now()
+    return _frozen_gpus
 
 
 def check_index(index: int) -> int:
     torch.cuda._lazy_init()
-    if not 0 <= index < len(cards()):
+    if not 0 <= index < len(gpus()):
         raise getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: invalid device ordinal")
     return index
 
 
 def resolve(device: Any) -> int:
-    """The index of a device in any spelling, or HOST."""
+    """Returns the index of a device, given in any form, or HOST."""
     if isinstance(device, int):
         return check_index(device)
     device = torch.device(device)

@@ -6,10 +6,12 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 from torch.overrides import handle_torch_function
+
+from gpuwatch.tracebacks import drop_own_frames
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -17,23 +19,8 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _DISPATCHER = handle_torch_function.__code__
 
 
-def drop_own_frames(error: BaseException) -> None:
-    """To be followed by a bare `raise`, which from Python 3.11 on does not put the catching frame back."""
-    entries = []
-    entry = error.__traceback__
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
-    kept: TracebackType | None = None
-    for entry in reversed(entries):
-        entry.tb_next = kept
-        if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-            kept = entry
-    error.__traceback__ = kept
-
-
 def hidden(function: _Function) -> _Function:
-    """For every function that torch or the script calls directly."""
+    """Hides our frames from tracebacks. Use it on each function that torch or the script calls."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -47,7 +34,7 @@ def hidden(function: _Function) -> _Function:
 
 
 def _as_on_cuda(stack: list[FrameType]) -> list[FrameType]:
-    """The stack without the detour through the mode, on which a torch function written in Python is entered twice."""
+    """Removes the frames that the mode adds, including the second entry into a torch function written in Python."""
     kept = []
     frames = iter(stack)
     for frame in frames:
@@ -68,7 +55,7 @@ def _redirect(warning: warnings.WarningMessage, innermost: FrameType) -> bool:
     callers = _as_on_cuda(stack)
     if not callers:
         return False
-    # All of the script's lines share this one of ours, so "once for each location" must not count it.
+    # Python shows a warning once for each line. Many lines of the script share this one, so it must not count.
     stack[level].f_globals.get("__warningregistry__", {}).clear()
     caller = callers[min(level, len(callers) - 1)]
     warnings.warn_explicit(

@@ -1,4 +1,4 @@
-"""torch.cuda.FloatTensor and its kin."""
+"""torch.cuda.FloatTensor and similar types."""
 
 from collections.abc import Callable
 from typing import Any

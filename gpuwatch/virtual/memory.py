@@ -16,7 +16,7 @@ _OTHER_COUNTERS = ("allocation", "active", "segment", "inactive_split", "inactiv
 
 
 @dataclass
-class Account:
+class Usage:
     current: int = 0
     peak: int = 0
     allocated: int = 0
@@ -38,33 +38,33 @@ class Account:
         return {"current": self.current, "peak": self.peak, "allocated": self.allocated, "freed": self.freed}
 
 
-_accounts: defaultdict[int, Account] = defaultdict(Account)
+_usages: defaultdict[int, Usage] = defaultdict(Usage)
 
 
 class Allocation:
     """A storage's place on a device. It lives in the storage's __dict__, so it dies when the memory is freed."""
 
-    __slots__ = ("account", "index", "size")
+    __slots__ = ("index", "size", "usage")
 
     def __init__(self, index: int) -> None:
-        self.index, self.account, self.size = index, _accounts[index], 0
+        self.index, self.usage, self.size = index, _usages[index], 0
 
     def resize(self, requested: int) -> None:
         size = -(-requested // _BLOCK_BYTES) * _BLOCK_BYTES
         if size != self.size:
-            self.account.add(size - self.size)
+            self.usage.add(size - self.size)
             self.size = size
 
     def __del__(self) -> None:
-        self.account.add(-self.size)
+        self.usage.add(-self.size)
 
 
 def stats(index: int) -> dict[str, Any]:
     """Every key that `torch.cuda.memory_summary` reads. There is no cache, so reserved equals allocated."""
-    used, zero = _accounts[driver.check_index(index)], Account()
+    used, zero = _usages[driver.check_index(index)], Usage()
 
-    def pools(account: Account) -> dict[str, dict[str, int]]:
-        return {"all": account.as_dict(), "large_pool": account.as_dict(), "small_pool": zero.as_dict()}
+    def pools(usage: Usage) -> dict[str, dict[str, int]]:
+        return {"all": usage.as_dict(), "large_pool": usage.as_dict(), "small_pool": zero.as_dict()}
 
     return {
         **{name: pools(used) for name in _BYTE_COUNTERS},
@@ -77,23 +77,23 @@ def stats(index: int) -> dict[str, Any]:
 
 
 def free_and_total(index: int) -> tuple[int, int]:
-    return max(0, TOTAL_BYTES - _accounts[driver.ensure_context(index)].current), TOTAL_BYTES
+    return max(0, TOTAL_BYTES - _usages[driver.ensure_context(index)].current), TOTAL_BYTES
 
 
 def reset_peak(index: int) -> None:
-    account = _accounts[driver.check_index(index)]
-    account.peak = account.current
+    usage = _usages[driver.check_index(index)]
+    usage.peak = usage.current
 
 
 def reset_totals(index: int) -> None:
-    account = _accounts[driver.check_index(index)]
-    account.allocated = account.freed = 0
+    usage = _usages[driver.check_index(index)]
+    usage.allocated = usage.freed = 0
 
 
 def _renew_locks() -> None:
     """A thread that held one during a fork does not exist in the child, which still frees inherited storages."""
-    for account in _accounts.values():
-        account.lock = threading.RLock()
+    for usage in _usages.values():
+        usage.lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_locks)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _get_current_function_mode_stack
 
+from gpuwatch.tracebacks import drop_own_frames
+
 from . import batch_norm, special_cases, transfers  # noqa: F401 (they register their rules)
-from .frames import drop_own_frames
 from .operations import RULES, Call, Rule, compute, compute_each, create, is_factory, rule
 from .patching import wrap
 
@@ -50,7 +51,7 @@ def is_on() -> bool:
 
 
 def switched_on() -> AbstractContextManager[object]:
-    """For the script's code when torch calls it from inside an operation. Twice on would tag copies as their source."""
+    """Runs the script's callbacks inside an operation. A second mode would give copies their source's tag."""
     return nullcontext() if is_on() else VirtualGpuMode()
 
 
@@ -78,7 +79,7 @@ def _format(call: Call) -> str:
 
 
 def _create_nested(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The one factory that torch does not hand to modes."""
+    """This is the only factory that torch does not pass to modes."""
     with set_aside():
         return create(Call(original, "nested_tensor", args, kwargs))
 

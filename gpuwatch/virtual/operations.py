@@ -17,7 +17,7 @@ from .tags import index_of, move, pin, place, tensors_in
 
 CPU = torch.device("cpu")
 
-# Elsewhere CUDA takes a CPU tensor with no dimensions for a number.
+# In all other operations, CUDA treats a CPU tensor with no dimensions as a number.
 _NO_HOST_SCALARS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
 _MAY_ALIAS_INPUT = {"as_tensor", "asarray", "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor"}
 
@@ -47,7 +47,7 @@ class Call:
         """Runs on the CPU, with the device's random state and autocast settings."""
         if self.name not in randomness.OPERATIONS:
             return self.run() if index == HOST else self._run_as_gpu()
-        with randomness.drawing_on(index, self.kwargs.get("generator")):
+        with randomness.using_generator_of(index, self.kwargs.get("generator")):
             return self.run() if index == HOST else self._run_as_gpu()
 
     def _run_as_gpu(self) -> Any:

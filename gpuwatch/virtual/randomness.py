@@ -1,4 +1,4 @@
-"""A random generator for each device, as on CUDA. Replicas draw from their own, so their dropout repeats."""
+"""A random generator for each device, as on CUDA. Each replica uses its own, so dropout is repeatable."""
 
 import os
 import threading
@@ -35,7 +35,7 @@ class _AnyGenerator(type(torch._C.Generator)):  # type: ignore[misc]
 
 
 class Generator(torch._C.Generator, metaclass=_AnyGenerator):
-    """Stands in for torch.Generator. Its instances are the ones on a GPU: CPU generators that report otherwise."""
+    """Stands in for torch.Generator. Its instances are CPU generators that report a GPU as their device."""
 
     _device: torch.device
 
@@ -73,14 +73,14 @@ class Generator(torch._C.Generator, metaclass=_AnyGenerator):
 
 
 def create_default_generators() -> None:
-    generators = tuple(Generator(index) for index in range(len(driver.cards())))
+    generators = tuple(Generator(index) for index in range(len(driver.gpus())))
     for generator in generators:
         generator.seed()
     vars(torch.cuda)["default_generators"] = generators
 
 
 @contextmanager
-def drawing_on(index: int, generator: torch._C.Generator | None) -> Iterator[None]:
+def using_generator_of(index: int, generator: torch._C.Generator | None) -> Iterator[None]:
     """Lends the device's state to the CPU's generator, since most random operations take no other."""
     if generator is not None:
         wanted = "cpu" if index == HOST else "cuda"

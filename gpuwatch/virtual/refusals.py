@@ -1,13 +1,12 @@
-"""Closes every way to a real GPU, with an error that names the dry run."""
+"""Blocks every use of a real GPU, with an error that names the dry run."""
 
 import os
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
-from gpuwatch.device_mask import MASK_VARIABLE
+from gpuwatch.device_mask import VISIBLE_DEVICES
 from gpuwatch.imports import after_import
 
 from .errors import unsupported
@@ -42,16 +41,16 @@ class RefusingNamespace:
 
 
 def _hide_real_gpus() -> None:
-    """CUDA reads the mask once. Showing it an empty one leaves no card for C++ code that gets past the stand-ins."""
-    scripts_mask = os.environ.get(MASK_VARIABLE)
-    os.environ[MASK_VARIABLE] = ""
+    """CUDA reads CUDA_VISIBLE_DEVICES only once. An empty value hides the real GPUs from C++ code too."""
+    scripts_value = os.environ.get(VISIBLE_DEVICES)
+    os.environ[VISIBLE_DEVICES] = ""
     try:
         if torch._C._cuda_getDeviceCount():
             raise RuntimeError("--virtual-gpus cannot start: this process has already opened a real GPU")
     finally:
-        del os.environ[MASK_VARIABLE]
-        if scripts_mask is not None:
-            os.environ[MASK_VARIABLE] = scripts_mask
+        del os.environ[VISIBLE_DEVICES]
+        if scripts_value is not None:
+            os.environ[VISIBLE_DEVICES] = scripts_value
 
 
 def _refuse_entry_point(name: str) -> Any:
@@ -70,13 +69,9 @@ def _refuse_class(cls: Any, what: str) -> None:
     cls.__new__ = staticmethod(hidden(refusal(what)))
 
 
-def _refuse_triton_kernels() -> None:
-    replace(sys.modules["triton.runtime.jit"].KernelInterface, __getitem__=refusal("A Triton kernel"))
-
-
-def _refuse_cuda_extensions() -> None:
+def _refuse_cuda_extensions(cpp_extension: object) -> None:
     # Every build with CUDA sources looks for the toolkit through this function, and no other build does.
-    replace(sys.modules["torch.utils.cpp_extension"], _join_cuda_home=refusal("A CUDA extension"))
+    replace(cpp_extension, _join_cuda_home=refusal("A CUDA extension"))
 
 
 def install() -> None:
@@ -100,5 +95,5 @@ def install() -> None:
         list_gpu_processes=refusal("Listing a GPU's processes"),
         _get_pynvml_handler=refusal("Reading a GPU's utilization or sensors"),
     )
-    after_import("triton.runtime.jit", _refuse_triton_kernels)
+    after_import("triton.runtime.jit", lambda jit: replace(jit.KernelInterface, __getitem__=refusal("A Triton kernel")))
     after_import("torch.utils.cpp_extension", _refuse_cuda_extensions)

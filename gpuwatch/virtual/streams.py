@@ -12,7 +12,7 @@ import torch
 from . import driver
 from .errors import unsupported
 from .frames import hidden
-from .patching import replace
+from .patching import do_nothing, replace
 
 _CUDA = 1  # c10::DeviceType::CUDA
 _DEFAULT_STREAM = 0
@@ -44,8 +44,7 @@ class Stream(_RealStream):
         stream.priority, stream.cuda_stream = priority, stream_id
         return stream
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    __init__ = do_nothing
 
     def __enter__(self) -> Stream:
         _thread.entered.append((driver.current_device(), current(self.device_index)))

@@ -25,17 +25,17 @@ _COLLECTOR_CLEARS_TAGS = torch.__version__ < "2.11"
 real_tensors = torch._C.DisableTorchFunction
 
 
-def holder(tensor: Tensor) -> Any:
+def tag_owner(tensor: Tensor) -> Any:
     """The object that carries the tensor's tag."""
     if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as DTensor
-        return holder(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+        return tag_owner(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
     try:
         return tensor.untyped_storage()
     except ValueError:  # a lazy module's parameter refuses most methods
         return tensor.data.untyped_storage()
     except RuntimeError:  # sparse tensors and the wrappers of vmap and grad have no storage
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            return holder(torch._C._functorch.get_unwrapped(tensor))
+            return tag_owner(torch._C._functorch.get_unwrapped(tensor))
         if tensor.layout == torch.sparse_coo:
             return tensor._values().untyped_storage()
         return tensor if tensor.layout == torch.strided or tensor.is_mkldnn else tensor.values().untyped_storage()
@@ -47,7 +47,7 @@ def index_of_storage(storage: Any) -> int:
 
 
 def index_of(tensor: Tensor) -> int:
-    return index_of_storage(holder(tensor))
+    return index_of_storage(tag_owner(tensor))
 
 
 def tag_storage(storage: _Result, index: int) -> _Result:
@@ -77,8 +77,8 @@ def place(result: _Result, index: int, host_operands: Sequence[Tensor] = ()) -> 
     """Tags the tensors in an operation's result. Aliases of `host_operands` stay on the CPU."""
     if index != HOST:
         for tensor in (result,) if isinstance(result, Tensor) else tensors_in((result,)):
-            storage = holder(tensor)
-            if tensor.is_cpu and not (host_operands and any(storage is holder(other) for other in host_operands)):
+            storage = tag_owner(tensor)
+            if tensor.is_cpu and not (host_operands and any(storage is tag_owner(other) for other in host_operands)):
                 tag_storage(storage, index)
     return result
 
@@ -87,15 +87,15 @@ def move(tensor: Tensor, index: int) -> Tensor:
     if index_of(tensor) == index:
         return tensor
     # `* 1` copies in backward too, where clone() would share one gradient between two devices.
-    tracked = tensor.requires_grad and torch.is_grad_enabled()
-    return place(tensor * 1 if tracked else tensor.to(copy=True), index)
+    needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+    return place(tensor * 1 if needs_grad else tensor.to(copy=True), index)
 
 
 def pin(tensor: Tensor) -> Tensor:
     driver.ensure_any_context()
-    holder(tensor).__dict__[_PINNED] = True
+    tag_owner(tensor).__dict__[_PINNED] = True
     return tensor
 
 
 def is_pinned(tensor: Tensor) -> bool:
-    return _PINNED in holder(tensor).__dict__
+    return _PINNED in tag_owner(tensor).__dict__

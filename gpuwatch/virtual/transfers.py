@@ -9,7 +9,7 @@ from torch import Tensor
 from . import driver, tags
 from .driver import HOST
 from .operations import CPU, Call, rule
-from .tags import holder, index_of, move, place
+from .tags import index_of, move, place, tag_owner
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def convert(tensor: Tensor, index: int, **options: Any) -> Tensor:
     if index != HOST:
         options["device"] = CPU
     result = tensor.to(**options)
-    return move(result, index) if holder(result) is holder(tensor) else place(result, index)
+    return move(result, index) if tag_owner(result) is tag_owner(tensor) else place(result, index)
 
 
 def _parse_target(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ class Memory(NamedTuple):
 
 
 def cpu_quota(root: Path = ROOT, membership: Path = MEMBERSHIP) -> float | None:
-    """The tightest one, in cores."""
+    """Returns the lowest limit, in cores."""
     quotas = []
     for folder in _folders(root, membership, "cpu"):
         version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
@@ -38,7 +38,7 @@ def memory(root: Path = ROOT, membership: Path = MEMBERSHIP) -> Memory:
 
 
 def read_counters(*paths: Path) -> dict[str, int]:
-    """From a file with a name and a number on each line."""
+    """Reads a file with a name and a number on each line."""
     return {name: int(number) for name, number in map(str.split, _read(*paths).splitlines())}
 
 
@@ -51,7 +51,7 @@ def _folders(root: Path, membership: Path, controller: str) -> Iterator[Path]:
 
 
 def _read(*paths: Path) -> str:
-    """The first that exists."""
+    """Reads the first file that exists."""
     for path in paths:
         try:
             return path.read_text().strip()

@@ -1,7 +1,7 @@
 """Every private name of torch that capture depends on.
 
 Each is looked up when a source starts, so a name that torch has changed costs only the sources that use it.
-This file imports nothing heavy, since it is read before the script has shown that it trains.
+This file imports nothing heavy, because it is also loaded in processes that never train.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class Private:
             return False
 
     def require_use_of(self, *names: str) -> None:
-        """For local variables and attributes of instances, which show only in the code of a function or a class."""
+        """Checks for local variables and instance attributes, which appear only in the code."""
         functions = vars(self.value).values() if isinstance(self.value, type) else [self.value]
         codes = [each.__code__ for each in functions if hasattr(each, "__code__")]
         _require(f"{self.module}.{self.path}", names, {n for code in codes for n in code.co_names + code.co_varnames})
@@ -129,7 +129,7 @@ def is_built_module(thing: object) -> bool:
 
 
 def module_identity(module: Any) -> object:
-    """A replica is a shallow copy, so this dict is the one thing that it shares with its original alone."""
+    """A replica is a shallow copy, so it shares this dict with its original and with no other module."""
     return module.__dict__["_forward_hooks"]
 
 
@@ -182,7 +182,7 @@ def has_cuda() -> bool:
 
 
 def is_pooled_stream(stream: Any) -> bool:
-    """One from torch's own pool, which is never destroyed. Other code may destroy its streams at any time."""
+    """torch never destroys a stream from its own pool. Other code may destroy its streams at any time."""
     return bool(stream.stream_id % 2)
 
 
@@ -213,9 +213,9 @@ _C10D = "torch.distributed.distributed_c10d"
 GROUP_JOINED = Private(_C10D, "_update_default_pg")
 DDP_PRE_FORWARD = Private("torch.nn.parallel", "DistributedDataParallel._pre_forward")
 DDP_SYNC_BUFFERS = Private("torch.nn.parallel", "DistributedDataParallel._sync_buffers")
-# The last thing that backward() does before it runs, and so in no traceback from the backward pass.
+# backward() calls this just before it runs, so a wrapper here is in no traceback of the backward pass.
 BACKWARD_STARTS = Private("torch.autograd", "_make_grads")
-# Methods of ProcessGroup, and not functions of torch.distributed, which scripts import by name and Dynamo rewrites.
+# These are methods of ProcessGroup. The functions of torch.distributed get imported by name, or rewritten by Dynamo.
 # Each version of torch has most of them.
 COLLECTIVES = """
     allreduce allreduce_coalesced reduce broadcast barrier monitored_barrier scatter
@@ -234,7 +234,7 @@ def group_ranks(group: Any) -> list[int]:
 
 
 def collectives_launched() -> int:
-    """By the backends' own counts, which include what C++ and compiled code launch."""
+    """Uses the backends' own counts, which include what C++ and compiled code launch."""
     groups = list(sys.modules[_C10D]._world.pg_map)
     backends = {id(each): each for group in groups for each in map(group._get_backend, group._device_types)}
     return sum(backend._get_sequence_number_for_group() for backend in backends.values())

@@ -4,12 +4,12 @@ import os
 import platform
 import socket
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from gpuwatch import __version__
 from gpuwatch.capture.core import cgroups
+from gpuwatch.capture.core.clock import now
 from gpuwatch.masking import valid_unicode
 from gpuwatch.masking.command import mask_command
 from gpuwatch.recording.facts import ProcessInfo
@@ -27,13 +27,6 @@ RECORDED_VARIABLES = (
     "SLURM_JOB_ID",
     "SLURM_PROCID",
 )
-
-# Wall time that never steps, so that an NTP correction does not read as a stall.
-EPOCH_OFFSET = time.time() - time.perf_counter()
-
-
-def now() -> float:
-    return time.perf_counter() + EPOCH_OFFSET
 
 
 def describe_process(

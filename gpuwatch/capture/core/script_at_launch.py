@@ -3,14 +3,14 @@
 import os
 import sys
 
-#: Its bytes, by its real path.
-saved: "dict[str, bytes]" = {}
+MAX_SOURCE_BYTES = 1_000_000  # no larger file is recorded
+saved: "dict[str, bytes]" = {}  # by real path
 
 
 def read() -> None:
     script = sys.argv[0] if getattr(sys, "argv", None) else ""
     try:
-        if os.path.isfile(script) and os.path.getsize(script) < 1_000_000:
+        if os.path.isfile(script) and os.path.getsize(script) <= MAX_SOURCE_BYTES:
             with open(script, "rb") as file:
                 saved[os.path.realpath(script)] = file.read()
     except OSError:

@@ -21,16 +21,16 @@ from gpuwatch.capture.core.source_text import SourceText
 from gpuwatch.masking import valid_unicode
 from gpuwatch.masking.code import mask_code
 from gpuwatch.recording.facts import Fact, Frame, SourceChanged
+from gpuwatch.tracebacks import OWN_FOLDER
 
-_MAX_FILE_BYTES, _MAX_ALL_BYTES = 1_000_000, 8_000_000
+_MAX_ALL_BYTES = 8_000_000
 _CLOCK_SLACK = 2.0  # a file server's clock may differ from this machine's
 _REWRITERS = ("__compiled_fn", "__resume_at", "torch_dynamo_resume", "@py")  # Dynamo and pytest
-OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 _STDLIB, _SCRIPTS = sysconfig.get_path("stdlib") + os.sep, sysconfig.get_path("scripts")
 
 
 class SourceFiles:
-    """People edit a script for the next experiment while this one runs, so each file is read as early as can be."""
+    """Reads each file early, because people edit a script for the next experiment while this one runs."""
 
     def __init__(self) -> None:
         self._saved: dict[str, bytes] = dict(script_at_launch.saved)  # by real path
@@ -41,7 +41,7 @@ class SourceFiles:
         self._process_started = psutil.Process().create_time()
 
     def want(self, pattern: re.Pattern[str] | None) -> None:
-        """A finding may need the statements that match, or with None, all those at the top level."""
+        """Also records the statements that match, or with None, all those at the top level."""
         self._wanted.append(pattern)
 
     def read_new_modules(self) -> None:
@@ -55,7 +55,7 @@ class SourceFiles:
                     self._read(path)
 
     def describe(self, code: CodeType, instruction: int) -> Iterator[Fact]:
-        """The frame, last, and before it what it is the first to need."""
+        """Yields the Frame, after any new facts about its file."""
         path, instruction = code.co_filename, max(instruction, 0)
         line = next((n for start, end, n in code.co_lines() if start <= instruction < end and n), code.co_firstlineno)
         operation, user = dis.opname[code.co_code[instruction]], is_user_file(path)
@@ -65,7 +65,7 @@ class SourceFiles:
             if user:
                 yield from self._load(code)
                 if source := self._texts[path]:
-                    source.show_around(line)
+                    source.include_around(line)
                     text, whole_line = _expression(code, instruction, line, source.lines, source.masked)
             elif not entering and not _is_known_by_name(path):
                 lines = linecache.getlines(path)
@@ -88,7 +88,7 @@ class SourceFiles:
         while self._wanted:
             pattern = self._wanted.pop()
             for text in texts:
-                text.show_matches(pattern) if pattern else text.show_top_level()
+                text.include_matches(pattern) if pattern else text.include_top_level()
         for text in texts:
             yield from text.new_lines()
 
@@ -97,7 +97,7 @@ class SourceFiles:
         if path not in self._texts:
             self._texts[path] = None
             saved = self._read(path) or "".join(linecache.getlines(path))  # a notebook's cell is in no file
-            if 0 < len(saved) <= _MAX_FILE_BYTES:
+            if 0 < len(saved) <= script_at_launch.MAX_SOURCE_BYTES:
                 text = SourceText(path, saved)
                 yield text.outline(os.path.realpath(path) if os.path.isfile(path) else "", cell_number(path))
                 self._texts[path] = text
@@ -108,7 +108,7 @@ class SourceFiles:
     def _read(self, path: str) -> bytes:
         real = os.path.realpath(path)
         with contextlib.suppress(OSError):
-            room = min(_MAX_FILE_BYTES, _MAX_ALL_BYTES - sum(map(len, self._saved.values())))
+            room = min(script_at_launch.MAX_SOURCE_BYTES, _MAX_ALL_BYTES - sum(map(len, self._saved.values())))
             if real not in self._saved and os.path.isfile(real) and os.path.getsize(real) <= room:
                 self._saved[real] = Path(real).read_bytes()
         return self._saved.get(real, b"")
@@ -121,12 +121,8 @@ class SourceFiles:
                 is_old = os.path.getmtime(real) < self._process_started - _CLOCK_SLACK
             except OSError:
                 is_old = False
-            if (
-                is_old
-                or real in script_at_launch.saved
-                or real not in self._saved
-                or cell_number(code.co_filename) is not None
-            ):
+            is_cell = cell_number(code.co_filename) is not None
+            if is_old or is_cell or real in script_at_launch.saved or real not in self._saved:
                 return True
             try:
                 self._compiled[real] = set(_outlines(compile(self._saved[real], real, "exec", dont_inherit=True)))

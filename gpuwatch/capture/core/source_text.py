@@ -1,4 +1,4 @@
-"""One file of the user's, masked, of which the recording gets only the lines that a finding or a diff can need.
+"""Masks one of the user's files, and records only the lines that a finding or a diff can need.
 
 Those are the lines around each one that was seen to run, and the statements that rules look for by name. The rest is
 recorded as an outline of `...`, so that the file still parses and its blocks keep their extent.
@@ -34,10 +34,11 @@ class SourceText:
     def __init__(self, path: str, saved: bytes | str) -> None:
         """`saved` is text for a notebook's cell. Raises ValueError or SyntaxError if it is not Python."""
         self.path = valid_unicode(path)
-        self._encoding = (
-            tokenize.detect_encoding(io.BytesIO(saved).readline)[0] if isinstance(saved, bytes) else "utf-8"
-        )
-        text = saved.decode(self._encoding) if isinstance(saved, bytes) else valid_unicode(saved)
+        if isinstance(saved, bytes):
+            self._encoding = tokenize.detect_encoding(io.BytesIO(saved).readline)[0]
+            text = saved.decode(self._encoding)
+        else:
+            self._encoding, text = "utf-8", valid_unicode(saved)
         as_saved = io.StringIO(text, newline="").readlines()
         self.lines = [line.rstrip("\r\n") for line in as_saved]
         self._endings = [line[len(bare) :] for line, bare in zip(as_saved, self.lines, strict=True)]
@@ -46,13 +47,13 @@ class SourceText:
             raise ValueError("it is not Python")
         secrets = list(secret_literals(statements))
         self.masked = mask_literals(source, secrets).split("\n")[:-1]
-        self._statements, self._shown = statements, set[int]()
+        self._statements, self._included = statements, set[int]()
         self._at_line = {line: index for index, statement in enumerate(statements) for line in statement.lines}
         self._new: dict[int, str] = {}
         for statement in statements:
             if statement.code and first_mention(" ".join(statement.code)) and statement.literals[:1]:
                 _remember_values(statement)
-        self.show_matches(_SEARCHED_FOR)
+        self.include_matches(_SEARCHED_FOR)
 
     def outline(self, real_path: str, cell: int | None) -> Source:
         lines, heads = [""] * len(self.lines), dict[int, str]()
@@ -75,11 +76,11 @@ class SourceText:
         new, self._new = self._new, {}
         return [SourceLines(path=self.path, lines=new)] if new else []
 
-    def show_around(self, line: int) -> None:
+    def include_around(self, line: int) -> None:
         if (index := self._at_line.get(line)) is None:
             return
-        self._show_with_context(index)
-        # A long call is blamed on the statement before the one where the sampler woke, which may end the loop.
+        self._include_with_context(index)
+        # A long call delays the sample until the next statement, so it may be the last one of the loop.
         head = next(iter(self._heads(index)), None)
         if head is not None and self._statements[head].code[0] in ("for", "while"):
             depth, last = self._statements[index].depth, index
@@ -87,26 +88,26 @@ class SourceText:
                 if statement.code and statement.depth < depth:
                     break
                 last = later if statement.code and statement.depth == depth else last
-            self._show(self._statements[last].lines)
+            self._include(self._statements[last].lines)
 
-    def show_matches(self, pattern: re.Pattern[str]) -> None:
+    def include_matches(self, pattern: re.Pattern[str]) -> None:
         for index, statement in enumerate(self._statements):
             if statement.code and any(pattern.search(self.masked[line - 1].lstrip()) for line in statement.lines):
                 is_import = statement.code[0] in ("import", "from")
-                self._show(statement.lines) if is_import else self._show_with_context(index)
+                self._include(statement.lines) if is_import else self._include_with_context(index)
 
-    def show_top_level(self) -> None:
-        """All but the insides of functions and classes."""
+    def include_top_level(self) -> None:
+        """Includes everything except the bodies of functions and classes."""
         for index, statement in enumerate(self._statements):
             outermost = self._statements[[index, *self._heads(index)][-1]]
             if statement is outermost or outermost.code[:1] not in (["def"], ["class"], ["async"]):
-                self._show_with_context(index)
+                self._include_with_context(index)
 
-    def _show_with_context(self, index: int) -> None:
+    def _include_with_context(self, index: int) -> None:
         lines = self._statements[index].lines
-        self._show(range(lines.start - _CONTEXT_LINES, lines.stop + _CONTEXT_LINES))
+        self._include(range(lines.start - _CONTEXT_LINES, lines.stop + _CONTEXT_LINES))
         for head in self._heads(index):
-            self._show(self._statements[head].lines)
+            self._include(self._statements[head].lines)
 
     def _heads(self, index: int) -> Iterable[int]:
         """The compound statements around this one, innermost first."""
@@ -118,12 +119,12 @@ class SourceText:
                 depth = self._statements[earlier].depth
                 yield earlier
 
-    def _show(self, lines: range) -> None:
-        """Whole statements only, or the file would no longer parse."""
+    def _include(self, lines: range) -> None:
+        """Includes only whole statements, so that the file still parses."""
         for near in lines:
             whole = self._statements[self._at_line[near]].lines if near in self._at_line else [near]
-            for line in (line for line in whole if 0 < line <= len(self.lines) and line not in self._shown):
-                self._shown.add(line)
+            for line in (line for line in whole if 0 < line <= len(self.lines) and line not in self._included):
+                self._included.add(line)
                 self._new[line] = self.masked[line - 1] + self._endings[line - 1]
 
 
@@ -136,7 +137,7 @@ def _stand_in(code: list[str], is_case: bool) -> str:
 
 
 def _remember_values(statement: Statement) -> None:
-    """Only what looks like a key and not like a word, since every use of it in a message will be masked."""
+    """Keeps values that look like keys. A plain word is skipped, or every message would have it masked."""
     for literal in statement.literals:
         value = literal.text.lstrip("bBrRuU").strip("'\"")
         if re.fullmatch(r"\S+", value) and not re.fullmatch(r"[A-Za-z_.-]+|cuda:\d+", value):

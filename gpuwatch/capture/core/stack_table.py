@@ -4,17 +4,18 @@ import functools
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, TracebackType
 
 from gpuwatch.capture.core import internals
-from gpuwatch.capture.core.recorder import drain
-from gpuwatch.capture.core.source_files import OWN_FOLDER, SourceFiles, is_user_file
+from gpuwatch.capture.core.source_files import SourceFiles, is_user_file
+from gpuwatch.capture.core.threads import drain
 from gpuwatch.recording.facts import NONE, Fact
 from gpuwatch.recording.writer import Row
+from gpuwatch.tracebacks import OWN_FOLDER
 
 MAX_NODES = 40_000
-# What lies below these is a large and ever-changing tree that says nothing more about the script.
+# Frames below these files are many, keep changing, and say nothing about the script.
 _OPAQUE = ("<frozen importlib._bootstrap>", internals.COMPILER_FILE)
 
 _PLAIN, _HIDDEN, _ENDS_STACK = range(3)
@@ -35,11 +36,7 @@ class StackTable:
         return self.of(sys._getframe(1))
 
     def of(self, frame: FrameType | None) -> int:
-        points = []
-        while frame is not None:
-            points.append((frame.f_code, frame.f_lasti))
-            frame = frame.f_back
-        return self._number(reversed(points))
+        return self._number(reversed([(each.f_code, each.f_lasti) for each in callers(frame)]))
 
     def of_traceback(self, trace: TracebackType | None) -> int:
         points = []
@@ -50,7 +47,7 @@ class StackTable:
         return self._number(point for point in points if point[0].co_filename != _OPAQUE[0])
 
     def user_part(self, stack: int) -> int:
-        """The stack up to the user's innermost line: the same for all that one line sets off in libraries."""
+        """Cuts the stack at the user's innermost line, so all library calls from that line share one result."""
         return self._user_parts[stack]
 
     def definitions(self) -> tuple[list[Fact], dict[str, list[Row]]]:
@@ -65,8 +62,8 @@ class StackTable:
         node, nodes, codes = NONE, self._nodes, self._codes
         inside_opaque = False
         for code, instruction in points:
-            known = codes.get(id(code))
-            treatment = known[1] if known else _treatment(code.co_filename)
+            entry = codes.get(id(code))
+            treatment = entry[1] if entry else _treatment(code.co_filename)
             # A script may do all its work while it is being imported, so the user's frames end the opaque part.
             if treatment == _HIDDEN or (inside_opaque and not is_user_file(code.co_filename)):
                 continue
@@ -92,6 +89,13 @@ class StackTable:
             self._new_nodes.append((parent, self._frames[key[1:]]))
             self._nodes[key] = node
             return node
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields the frame, and then each frame outside it. Do not store it in that frame: that would make a cycle."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,8 +8,11 @@ import _thread
 import os
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
+T = TypeVar("T")
 _FORK_PATIENCE = 5.0  # NVML can take seconds to start
 
 
@@ -46,7 +49,7 @@ _this = _PerThread()
 
 
 def sleep(seconds: float, unless: threading.Event) -> bool:
-    """For a background thread. Returns False if the event ended the sleep."""
+    """Only a background thread may call this. Returns False if the event ended the sleep."""
     thread = _this.thread
     thread.is_stuck = False
     thread.awake.release()
@@ -54,6 +57,11 @@ def sleep(seconds: float, unless: threading.Event) -> bool:
         return not unless.wait(seconds)
     finally:
         thread.awake.acquire()
+
+
+def drain(queue: deque[T]) -> list[T]:
+    """Takes all items out, while other threads may add more."""
+    return [queue.popleft() for _ in range(len(queue))]
 
 
 def _before_fork() -> None:

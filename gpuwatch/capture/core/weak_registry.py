@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class WeakRegistry(Generic[T]):
-    """An object inherits the record of a dead one from the same place, so one rebuilt at each step costs no memory.
+    """A new object reuses the record of a dead one from the same place, so rebuilding it costs no memory.
 
     The references have no callbacks: Python would swallow a Ctrl-C that landed in one.
     """

@@ -6,15 +6,15 @@ calls Python takes the two in the other order. So a background thread could dead
 
 import torch
 
-from gpuwatch.capture.core.process_info import now
+from gpuwatch.capture.core.clock import now
 from gpuwatch.capture.core.recorder import Recorder
 from gpuwatch.capture.cuda.contexts import CudaContexts
 from gpuwatch.recording import sources
 
 
 class TensorMemory:
-    def __init__(self, recorder: Recorder, devices: CudaContexts) -> None:
-        self._recorder, self._devices = recorder, devices
+    def __init__(self, recorder: Recorder, contexts: CudaContexts) -> None:
+        self._recorder, self._contexts = recorder, contexts
         self._due = True
         self._read = recorder.guard(sources.TENSOR_MEMORY, self._read_all)
         recorder.poll(sources.TENSOR_MEMORY, self._tick)
@@ -30,7 +30,7 @@ class TensorMemory:
             self.read_if_due()
 
     def _read_all(self) -> None:
-        for index in self._devices.with_context:
+        for index in self._contexts.with_context:
             try:
                 allocated = torch.cuda.memory_stats_as_nested_dict(index).get("allocated_bytes")
             except RuntimeError:  # a pluggable allocator keeps no statistics

@@ -9,20 +9,19 @@ from typing import Any
 import torch
 
 from gpuwatch.capture.core import internals
-from gpuwatch.capture.core.process_info import now
+from gpuwatch.capture.core.clock import now
 from gpuwatch.capture.core.recorder import Recorder
-from gpuwatch.capture.core.stack_table import StackTable
 from gpuwatch.capture.torch_access.patching import watch_calls
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, CudaContext, CudaDevice
 
 _CONTEXT_SECONDS = 0.3  # about what creating a context takes
-_KEPT_OUT_SECONDS = 0.1
+_LATE_SECONDS = 0.1
 
 
 class CudaContexts:
-    def __init__(self, recorder: Recorder, stacks: StackTable) -> None:
-        self._recorder, self._stacks = recorder, stacks
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._stacks = recorder, recorder.stacks
         self._has_context, self._cuda_count = internals.CUDA_HAS_CONTEXT.value, internals.CUDA_DEVICE_COUNT.value
         self._lock = threading.RLock()
         self._count = 0
@@ -33,7 +32,7 @@ class CudaContexts:
         recorder.before_flush(sources.DEVICES, self._look_once_more)
 
     def watch_set_device(self) -> None:
-        """It keeps the GIL while it creates a context, so no sample would part that from the one made just before."""
+        """set_device() holds the GIL, so samples alone could not tell its context from one made just before."""
 
         def after(args: tuple[Any, ...], *_: object) -> None:
             if args[0] >= 0 and args[0] not in self.with_context and self._has_context(args[0]):
@@ -45,12 +44,11 @@ class CudaContexts:
             elif args[0] not in self.with_context:
                 self._find_contexts(self._slowest_stack)
 
-        slot = internals.CUDA_SET_DEVICE.slot
-        watch_calls(self._recorder, sources.DEVICES, *slot, before=before, after=after)
+        watch_calls(self._recorder, sources.DEVICES, *internals.CUDA_SET_DEVICE.slot, before, after)
 
     def sampled(self, time: float, late: float, stack: int, in_torch_cuda: bool) -> None:
         """Other code may hold the GIL for long too, but only torch.cuda does that to create a context."""
-        if late > _KEPT_OUT_SECONDS and not in_torch_cuda and self._samples:
+        if late > _LATE_SECONDS and not in_torch_cuda and self._samples:
             stack = self._samples[-1][1]
         self._samples.append((time, stack))
         self._find_contexts(self._slowest_stack)
@@ -78,8 +76,8 @@ class CudaContexts:
                 self.context_made(index, blame())
 
     def _slowest_stack(self) -> int:
-        """The line that has taken most of the last moments, as one that creates a context does."""
-        # Up to now, and not to the last sample: the driver may have held our question back until it was done.
+        """Creating a context is slow, so the line that took most of the recent time probably did it."""
+        # The time since the last sample counts too, because our query may have waited for the context.
         time, samples, seconds = now(), list(self._samples), defaultdict[int, float](float)
         for (start, _), (end, stack) in itertools.pairwise([*samples, *((time, last) for _, last in samples[-1:])]):
             if end > time - _CONTEXT_SECONDS:
@@ -87,9 +85,9 @@ class CudaContexts:
         return max(seconds, key=seconds.__getitem__, default=NONE)
 
     def _describe(self) -> None:
-        # CUDA's own count: torch.cuda.device_count() may have read a mask that was changed too late.
+        # torch.cuda.device_count() alone is wrong if CUDA_VISIBLE_DEVICES was changed too late.
         count = min(self._cuda_count(), torch.cuda.device_count())
         for index in range(count):
-            card = torch.cuda.get_device_properties(index)
-            self._recorder.add(CudaDevice(id=index, uuid=f"GPU-{card.uuid}", name=card.name, memory=card.total_memory))
+            gpu = torch.cuda.get_device_properties(index)
+            self._recorder.add(CudaDevice(id=index, uuid=f"GPU-{gpu.uuid}", name=gpu.name, memory=gpu.total_memory))
         self._count = count

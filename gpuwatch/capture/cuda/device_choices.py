@@ -1,8 +1,7 @@
-"""Notices when the script itself names a GPU by its index, which tells a choice from an oversight."""
+"""Records when the script itself names a GPU by its index, which shows that the choice was deliberate."""
 
 import re
 import sys
-import traceback
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 from gpuwatch.capture.core import internals
 from gpuwatch.capture.core.recorder import Recorder
 from gpuwatch.capture.core.source_files import is_user_file
-from gpuwatch.capture.core.stack_table import StackTable
+from gpuwatch.capture.core.stack_table import callers
 from gpuwatch.capture.torch_access.patching import watch_calls
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import ExplicitDevice
@@ -19,7 +18,7 @@ from gpuwatch.recording.facts import ExplicitDevice
 _PASSING_ON = (("torch.cuda", "set_device"), ("torch.nn.modules.module", "to"))
 
 
-def watch_choices(recorder: Recorder, stacks: StackTable) -> None:
+def watch_choices(recorder: Recorder) -> None:
     seen: set[int] = set()
 
     def called(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -27,9 +26,9 @@ def watch_choices(recorder: Recorder, stacks: StackTable) -> None:
         index = next((each for each in named if each is not None), None)
         if index is not None and index not in seen and _called_by_user():
             seen.add(index)
-            recorder.add(ExplicitDevice(device=index, stack=stacks.here()))
+            recorder.add(ExplicitDevice(device=index, stack=recorder.stacks.here()))
 
-    # Module.to() through its parser: a wrapper around it would take its warnings for its own.
+    # Module.to() is seen through its parser, because its warnings would point at a wrapper around it.
     for owner, name in (internals.PARSE_TO.slot, (nn.Module, "cuda"), internals.CUDA_SET_DEVICE.slot):
         watch_calls(recorder, sources.DEVICE_CHOICES, owner, name, before=called)
 
@@ -42,7 +41,7 @@ def _index(value: object) -> int | None:
 
 def _called_by_user() -> bool:
     """Frameworks and DataParallel always give an index, whatever the user asked for."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame in callers(sys._getframe()):
         module = str(frame.f_globals.get("__name__"))
         if not module.startswith("gpuwatch.capture.") and (module, frame.f_code.co_name) not in _PASSING_ON:
             return is_user_file(frame.f_code.co_filename)

@@ -25,7 +25,7 @@ class CudaDriver:
         self._call("cuThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED_CAPTURE_MODE)))
 
     def select(self, index: int) -> None:
-        """Only for a device that has a context, since asking for one would create it. torch keeps it for good."""
+        """The device must already have a context, or this would create one. torch never destroys it."""
         if index not in self._contexts:
             device, context = c_int(), c_void_p()
             self._call("cuDeviceGet", byref(device), index)

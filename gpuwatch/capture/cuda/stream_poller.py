@@ -1,5 +1,6 @@
 """Asks whether each GPU's queue is empty, without ever disturbing a CUDA graph capture."""
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -18,30 +19,28 @@ _MAX_SIDE_STREAMS = 4
 
 
 class StreamPoller:
-    def __init__(self, recorder: Recorder, devices: CudaContexts) -> None:
-        self._devices = devices
+    def __init__(self, recorder: Recorder, contexts: CudaContexts) -> None:
+        self._contexts = contexts
         self._driver: CudaDriver | None = None
         self._side_streams: dict[int, list[int]] = {}
         self._asking = threading.Lock()
         self._captures: list[weakref.ref[Any]] = []  # the graphs that are being captured
-        graph = torch.cuda.CUDAGraph
-        watch_calls(recorder, sources.QUEUE, graph, "capture_begin", self._capture_begins, failed=self._capture_ended)
-        watch_calls(
-            recorder, sources.QUEUE, graph, "capture_end", after=self._capture_ended, failed=self._capture_ended
-        )
+        watch = functools.partial(watch_calls, recorder, sources.QUEUE, torch.cuda.CUDAGraph)
+        watch("capture_begin", before=self._capture_begins, failed=self._capture_ended)
+        watch("capture_end", after=self._capture_ended, failed=self._capture_ended)
 
     def note_current_streams(self) -> None:
-        """On the training thread, since each thread has its own current streams."""
-        for index in () if self._is_capturing() else self._devices.with_context:
-            stream, known = torch.cuda.current_stream(index), self._side_streams.get(index, [])
-            if internals.is_pooled_stream(stream) and stream.cuda_stream not in known:
-                self._side_streams[index] = [*known, stream.cuda_stream][-_MAX_SIDE_STREAMS:]
+        """Call this on the training thread, because each thread has its own current streams."""
+        for index in () if self._is_capturing() else self._contexts.with_context:
+            stream, noted = torch.cuda.current_stream(index), self._side_streams.get(index, [])
+            if internals.is_pooled_stream(stream) and stream.cuda_stream not in noted:
+                self._side_streams[index] = [*noted, stream.cuda_stream][-_MAX_SIDE_STREAMS:]
 
     def ask(self) -> tuple[int, int]:
-        """Two sets of bits: the devices that were asked, and those of them with nothing queued."""
+        """Returns two sets of bits: the GPUs that were asked, and those with nothing queued."""
         asked = empty = 0
         with self._asking:
-            for index in () if self._is_capturing() else self._devices.with_context:
+            for index in () if self._is_capturing() else self._contexts.with_context:
                 if index < POLLED_DEVICES and (is_empty := self._is_empty(index)) is not None:
                     asked |= 1 << index
                     empty |= is_empty << index
@@ -50,14 +49,13 @@ class StreamPoller:
     def _is_empty(self, index: int) -> bool | None:
         driver = self._driver = self._driver or CudaDriver()
         driver.select(index)
-        # A capture that torch did not begin. A query of the default stream would end it.
+        # Another library may be capturing, and a query of the default stream would end its capture.
         if driver.is_capturing(DEFAULT_STREAM):
             return None
         if not driver.is_empty(DEFAULT_STREAM):
             return False
-        return all(
-            not driver.is_capturing(each) and driver.is_empty(each) for each in self._side_streams.get(index, ())
-        )
+        side_streams = self._side_streams.get(index, ())
+        return all(not driver.is_capturing(each) and driver.is_empty(each) for each in side_streams)
 
     def _is_capturing(self) -> bool:
         return any(graph() is not None for graph in self._captures)
@@ -68,6 +66,6 @@ class StreamPoller:
             self._asking.release()
 
     def _capture_ended(self, args: tuple[Any, ...], *_: object) -> None:
-        """Once only, since a second capture_begin() fails while the same graph's first capture goes on."""
+        """Removes one entry only: a second capture_begin() on a graph fails while the first capture goes on."""
         if (graph := weakref.ref(args[0])) in self._captures:
             self._captures.remove(graph)

@@ -22,11 +22,11 @@ _SAMPLED_VALUES, _MAX_ITERATORS = 512, 64
 class BatchChecksums:
     def __init__(self, recorder: Recorder, loaders: Loaders) -> None:
         self._recorder = recorder
-        self._indices: dict[int, list[int]] = {}  # by the iterator's id: workers draw before __iter__ returns
+        self._indices: dict[int, list[int]] = {}  # by the iterator's id: indices are sampled before __iter__ returns
         self._taken: Counter[int] = Counter()
         watch_calls(recorder, sources.BATCH_CHECKSUMS, *internals.ITERATOR_RESET.slot, before=self._restarted)
         watch_calls(recorder, sources.BATCH_CHECKSUMS, *internals.ITERATOR_BUILT.slot, before=self._restarted)
-        watch_calls(recorder, sources.BATCH_CHECKSUMS, *internals.NEXT_INDICES.slot, after=self._drawn)
+        watch_calls(recorder, sources.BATCH_CHECKSUMS, *internals.NEXT_INDICES.slot, after=self._indices_sampled)
         loaders.on_batch = recorder.guard(sources.BATCH_CHECKSUMS, self._yielded)
 
     def _restarted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -34,20 +34,20 @@ class BatchChecksums:
             self._indices.clear()
         self._indices[id(args[0])] = []
 
-    def _drawn(self, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Any) -> None:
-        drawn = self._indices.get(id(args[0]))
-        if drawn is not None and len(drawn) < BATCHES:
+    def _indices_sampled(self, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Any) -> None:
+        checksums = self._indices.get(id(args[0]))
+        if checksums is not None and len(checksums) < BATCHES:
             plain = [index for index in (indices if type(indices) is list else [indices]) if type(index) is int]
-            drawn.append(_checksum(plain))
+            checksums.append(_checksum(plain))
 
-    def _yielded(self, followed: LoaderRecord, iterator: Any, batch: Any) -> None:
-        loader = followed.fact.id
-        number, drawn = self._taken[loader], self._indices.get(id(iterator), [])
-        if number < BATCHES and (yielded := internals.batches_yielded(iterator)) <= len(drawn):
+    def _yielded(self, record: LoaderRecord, iterator: Any, batch: Any) -> None:
+        loader = record.fact.id
+        number, checksums = self._taken[loader], self._indices.get(id(iterator), [])
+        if number < BATCHES and (yielded := internals.batches_yielded(iterator)) <= len(checksums):
             self._taken[loader] += 1
             tensors = named_tensors(dict(batch) if isinstance(batch, Mapping) else batch)
             contents = [_contents(tensor) for _, tensor in tensors]
-            indices = drawn[yielded - 1]
+            indices = checksums[yielded - 1]
             self._recorder.add(BatchChecksum(loader=loader, number=number, indices=indices, contents=contents))
 
 
@@ -58,5 +58,5 @@ def _contents(tensor: Tensor) -> int | None:
 
 
 def _checksum(values: list[Any]) -> int:
-    """Too short to be turned back into the values."""
+    """The result is too short to reveal the values."""
     return zlib.crc32(repr(values).encode()) & 0xFFFF

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from gpuwatch.capture.core import internals
-from gpuwatch.capture.core.event_counters import Counter, EventCounters
-from gpuwatch.capture.core.process_info import now
+from gpuwatch.capture.core.clock import now
+from gpuwatch.capture.core.event_counters import EventCounter
 from gpuwatch.capture.core.recorder import Recorder
-from gpuwatch.capture.core.stack_table import StackTable
+from gpuwatch.capture.core.stack_table import callers
 from gpuwatch.capture.distributed.gradient_sync import GradientSync
 from gpuwatch.capture.modules.parallel_wrappers import WrapperRecord, Wrappers, ranks_of
 from gpuwatch.capture.torch_access.patching import watch_calls
@@ -27,21 +26,11 @@ _TIMED_CALLS, _TIMED_EVERY = range(6, 12), 100
 
 
 class Collectives:
-    def __init__(
-        self,
-        recorder: Recorder,
-        stacks: StackTable,
-        marks: EventCounters,
-        wrappers: Wrappers,
-        reducing: GradientSync,
-        on_join: Callable[[], object],
-    ) -> None:
-        self._recorder, self._stacks, self._marks = recorder, stacks, marks
-        self._wrappers, self._reducing, self._on_join = wrappers, reducing, on_join
-        self._counters: dict[tuple[str, str], Counter] = {}
-        self._armed: dict[
-            WrapperRecord, Any
-        ] = {}  # the wrappers that the next backward pass reduces for, and their groups
+    def __init__(self, recorder: Recorder, wrappers: Wrappers, sync: GradientSync, on_join: Callable[[], None]) -> None:
+        self._recorder, self._stacks = recorder, recorder.stacks
+        self._wrappers, self._sync, self._on_join = wrappers, sync, on_join
+        self._counters: dict[tuple[str, str], EventCounter] = {}
+        self._pending: dict[WrapperRecord, Any] = {}  # the DDPs that sync in the next backward pass, and their groups
         self._attached = False
         watch_calls(recorder, sources.COLLECTIVES, *internals.GROUP_JOINED.slot, after=self._joined)
         self._joined()
@@ -68,47 +57,45 @@ class Collectives:
     def _arrive(self, group: Any, operation: str) -> None:
         key = group.group_name, operation
         if key not in self._counters:
-            label, stack = f"{operation} {group.group_name}", self._stacks.here()
-            self._counters[key] = self._marks.counter(kind=COLLECTIVE, label=label, stack=stack, ranks=ranks_of(group))
-        self._counters[key].mark()
+            label, stack, ranks = f"{operation} {group.group_name}", self._stacks.here(), ranks_of(group)
+            self._counters[key] = self._recorder.counters.new(kind=COLLECTIVE, label=label, stack=stack, ranks=ranks)
+        self._counters[key].count()
 
     def _collective(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if name in internals.POINT_TO_POINT:
-            self._reducing.exchanged(sys.maxsize, reduces=True)
+            self._sync.exchanged(sys.maxsize, reduces=True)
         else:
             self._arrive(args[0], name)
-            self._reducing.exchanged(bytes_of(t for _, t in named_tensors(args[1:3])), reduces="reduce" in name)
+            self._sync.exchanged(bytes_of(t for _, t in named_tensors(args[1:3])), reduces="reduce" in name)
 
     def _forward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         wrapper = args[0]
-        tracked = self._wrappers.of(wrapper)
-        self._wrappers.count_call(tracked)
+        record = self._wrappers.of(wrapper)
+        self._wrappers.count_call(record)
         if torch.is_grad_enabled() and wrapper.require_backward_grad_sync:
-            self._armed[tracked] = weakref.ref(wrapper.process_group)
+            self._pending[record] = weakref.ref(wrapper.process_group)
 
     def _forward_prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         wrapper = args[0]
-        if not (wrapper.device_ids or wrapper.device_type == "cuda") or not self._armed:
+        if not (wrapper.device_ids or wrapper.device_type == "cuda") or not self._pending:
             return
-        passes = self._reducing.passes(self._wrappers.of(wrapper)) + 1
+        passes = self._sync.passes[self._wrappers.of(wrapper)] + 1
         if passes in _TIMED_CALLS or (passes > _TIMED_EVERY and passes % _TIMED_EVERY == 1):
             timing = internals.ddp_timers(wrapper)
             if seconds := timing.get("backward_comm_time", 0) / 1e9:
                 overlapped = timing.get("backward_compute_comm_overlap_time", 0) / 1e9
                 size = timing.get("total_parameter_size_bytes", 0)
-                self._recorder.add(
-                    AllReduceTiming(time=now(), seconds=seconds, overlapped=overlapped, gradient_bytes=size)
-                )
+                fact = AllReduceTiming(time=now(), seconds=seconds, overlapped=overlapped, gradient_bytes=size)
+                self._recorder.add(fact)
 
     def _buffers_sync(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._arrive(args[0].process_group, "buffers")
 
     def _backward_begins(self, *_: object) -> None:
         # autograd.grad() comes through here too, and reduces nothing.
-        callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        if self._armed and next(f for f in callers if f.f_globals is vars(torch.autograd)).f_code.co_name == "backward":
-            armed, self._armed = self._armed, {}
-            for tracked in armed:
-                self._reducing.reduces(tracked)
-            if group := next(iter(armed.values()))():
+        in_autograd = (frame for frame in callers(sys._getframe(1)) if frame.f_globals is vars(torch.autograd))
+        if self._pending and next(in_autograd).f_code.co_name == "backward":
+            pending, self._pending = self._pending, {}
+            self._sync.passes.update(pending.keys())
+            if group := next(iter(pending.values()))():
                 self._arrive(group, "gradients")

@@ -1,7 +1,7 @@
-"""Checks, at each optimizer step of a rank, whether anything could have averaged the gradients."""
+"""Decides at each optimizer step whether the gradients may have been averaged, and records only the result."""
 
 import operator
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from torch import nn
 from torch.optim.optimizer import Optimizer
 
 from gpuwatch.capture.core import internals
-from gpuwatch.capture.core.event_counters import Counter
+from gpuwatch.capture.core.event_counters import EventCounter
 from gpuwatch.capture.core.recorder import Recorder
-from gpuwatch.capture.modules.parallel_wrappers import WrapperRecord
+from gpuwatch.capture.modules.parallel_wrappers import WrapperRecord, Wrappers
 from gpuwatch.capture.torch_access.tensor_info import bytes_of
 from gpuwatch.capture.training.optimizer_steps import parameters_of
 from gpuwatch.recording.facts import Reductions
@@ -37,54 +37,48 @@ class _OptimizerRecord:
 
 
 class GradientSync:
-    def __init__(self, recorder: Recorder, wrappers: list[WrapperRecord]) -> None:
+    def __init__(self, recorder: Recorder, wrappers: Wrappers) -> None:
         self._recorder, self._wrappers = recorder, wrappers
-        self._watched: dict[int, _OptimizerRecord] = {}
-        self._passes: Tally[WrapperRecord] = Tally()
+        self._optimizers: dict[int, _OptimizerRecord] = {}
+        self.passes: Counter[WrapperRecord] = Counter()  # the backward passes in which each DDP has synced
         self._exchanges = self._large_exchanges = self._reduced_bytes = 0
-        self.wrappers_are_visible = True  # not where Dynamo may have traced their calls away
-
-    def reduces(self, wrapper: WrapperRecord) -> None:
-        """A backward pass begins in which this DDP reduces."""
-        self._passes[wrapper] += 1
-
-    def passes(self, wrapper: WrapperRecord) -> int:
-        return self._passes[wrapper]
+        self.wrappers_are_visible = True  # False once Dynamo may have compiled their calls
 
     def exchanged(self, size: int, reduces: bool) -> None:
-        """A collective that was called from Python."""
+        """Counts a collective that was called from Python."""
         self._exchanges += 1
         self._large_exchanges += size > _METRIC_BYTES
         self._reduced_bytes += size * reduces
 
-    def stepped(self, optimizer: Optimizer, counter: Counter) -> None:
+    def stepped(self, optimizer: Optimizer, counter: EventCounter) -> None:
         if not dist.is_initialized():
             return
-        watched = self._watched.get(counter.fact.id)
-        if watched is None:
-            self._watched[counter.fact.id] = self._watch(optimizer, Reductions(id=counter.fact.id))
+        record = self._optimizers.get(counter.fact.id)
+        if record is None:
+            self._optimizers[counter.fact.id] = self._inspect(optimizer, Reductions(id=counter.fact.id))
             return
-        totals, fact = self._totals(watched.wrappers), watched.fact
-        reduced = self._was_reduced(watched, _Totals(*map(operator.sub, totals, watched.totals)), counter)
-        watched.totals = totals
+        totals, fact = self._totals(record.wrappers), record.fact
+        reduced = self._was_reduced(record, _Totals(*map(operator.sub, totals, record.totals)), counter)
+        record.totals = totals
         if fact.unreduced or not reduced:
             fact.longest_before = max(fact.longest_before, fact.unreduced if reduced else 0)
             fact.unreduced = 0 if reduced else fact.unreduced + 1
             self._recorder.update(fact)
         if fact.unreduced == 1:  # the model may have been wrapped anew
-            self._watched[counter.fact.id] = self._watch(optimizer, fact)
+            self._optimizers[counter.fact.id] = self._inspect(optimizer, fact)
 
-    def _was_reduced(self, watched: _OptimizerRecord, since: _Totals, counter: Counter) -> bool:
-        outside = watched.fact.outside_bytes
+    def _was_reduced(self, record: _OptimizerRecord, since: _Totals, counter: EventCounter) -> bool:
+        outside = record.fact.outside_bytes
         if since.reduced_bytes >= (outside or counter.fact.parameter_bytes) / 2:
             return True
-        if watched.sharded or not self.wrappers_are_visible or not (watched.wrappers or outside):
+        if record.sharded or not self.wrappers_are_visible or not (record.wrappers or outside):
             return bool(since.passes or since.large_exchanges or since.unseen > 0)
         # Parameters beside a DDP may be sharded on purpose, and then activations are exchanged for them.
         return bool(since.large_exchanges if outside else since.passes)
 
-    def _watch(self, optimizer: Optimizer, fact: Reductions) -> _OptimizerRecord:
-        instances: dict[WrapperRecord, Any] = {each: each.instance() for each in self._wrappers if each.fact.ranks}
+    def _inspect(self, optimizer: Optimizer, fact: Reductions) -> _OptimizerRecord:
+        ddps = [each for each in list(self._wrappers.by_id.values()) if each.fact.ranks]
+        instances: dict[WrapperRecord, Any] = {each: each.instance() for each in ddps}
         held = {each: set(map(id, ddp.parameters())) for each, ddp in instances.items() if ddp is not None}
         parameters = parameters_of(optimizer)
         wrappers = [each for each, ids in held.items() if not ids.isdisjoint(map(id, parameters))]
@@ -95,14 +89,13 @@ class GradientSync:
         return _OptimizerRecord(fact, wrappers, sharded, self._totals(wrappers))
 
     def _totals(self, wrappers: list[WrapperRecord]) -> _Totals:
-        passes = sum(self._passes[wrapper] for wrapper in wrappers)
+        passes = sum(self.passes[wrapper] for wrapper in wrappers)
         unseen = internals.collectives_launched() - self._exchanges
         return _Totals(passes, self._reduced_bytes, self._large_exchanges, unseen)
 
 
 def _is_copy(parameter: Any, wrappers: Iterable[Any]) -> bool:
-    """Of a parameter of lower precision, going by its shape or its being flat."""
+    """Guesses whether it copies a DDP's parameter: it has another dtype, and the same shape or a flat one."""
     originals = (each for ddp in wrappers if ddp is not None for each in ddp.parameters())
-    return any(
-        each.dtype != parameter.dtype and parameter.shape in (each.shape, (parameter.numel(),)) for each in originals
-    )
+    flat = (parameter.numel(),)
+    return any(each.dtype != parameter.dtype and parameter.shape in (each.shape, flat) for each in originals)

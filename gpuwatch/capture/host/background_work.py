@@ -5,12 +5,11 @@ A script that waits for a pool of workers, or copies files, looks just like one 
 
 import contextlib
 import time
-from collections.abc import Callable
 from typing import Any
 
 import psutil
 
-from gpuwatch.capture.core.process_info import now
+from gpuwatch.capture.core.clock import now
 from gpuwatch.capture.core.recorder import Recorder
 from gpuwatch.recording import folder, sources
 
@@ -20,9 +19,8 @@ _LONGEST_PERIOD = 30.0
 
 
 class BackgroundWork:
-    def __init__(self, recorder: Recorder, last_progress: Callable[[], float]) -> None:
-        self._recorder, self._last_progress = recorder, last_progress
-        self._process = psutil.Process()
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._process, self._started = recorder, psutil.Process(), now()
         self._checked, self._own_seconds = now(), time.process_time()
         self._read_at: float | None = None
         self._children: dict[int, tuple[float, int]] = {}  # CPU seconds and bytes moved, by PID
@@ -31,7 +29,7 @@ class BackgroundWork:
 
     def _check(self) -> None:
         cores = (time.process_time() - self._own_seconds) / max(now() - self._checked, 1e-3)
-        waited = now() - self._last_progress()
+        waited = now() - max(self._recorder.counters.latest, self._started)
         if waited < _QUIET_SECONDS or cores > _QUIET_CORES:
             self._read_at = None
         elif self._read_at is None or now() - self._read_at > min(waited / _READINGS_PER_WAIT, _LONGEST_PERIOD):
@@ -40,7 +38,7 @@ class BackgroundWork:
 
     def _read(self) -> None:
         own, children = self._read_own(), {}
-        ranks = folder.recorded_pids(self._recorder.run)  # they speak for themselves, and spin while they wait
+        ranks = folder.recorded_pids(self._recorder.run)  # ranks record themselves, and use CPU while they wait
         for child in self._process.children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if child.pid not in ranks:
@@ -59,7 +57,7 @@ class BackgroundWork:
 
 
 def _bytes_moved(process: Any) -> int:
-    """Through any file or pipe, cached or not. Only Linux counts that."""
+    """Counts reads and writes of any file or pipe, cached or not. It works only on Linux."""
     try:
         counters = process.io_counters()
         return counters.read_chars + counters.write_chars

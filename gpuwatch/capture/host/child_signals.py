@@ -10,7 +10,7 @@ _WORKER_KILLED = re.compile(r"DataLoader worker \(pid (\d+)\) is killed by signa
 
 
 def killed_children(error: BaseException | None) -> Iterator[dict[str, Any]]:
-    """The fields of a `Killed` fact for each."""
+    """Yields the fields of a `Killed` fact for each child."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

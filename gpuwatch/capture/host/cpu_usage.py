@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from gpuwatch.capture.core.process_info import now
+from gpuwatch.capture.core.clock import now
 from gpuwatch.capture.core.recorder import Recorder
 from gpuwatch.recording import sources
 
@@ -28,7 +28,7 @@ class CpuUse:
         self._process = psutil.Process()
         recorder.poll(sources.CPU_USE, self._poll)
 
-    def follow(self, pids: list[int]) -> None:
+    def add_workers(self, pids: list[int]) -> None:
         for pid in pids:
             self._workers.setdefault(pid, (0.0, 0.0))
 

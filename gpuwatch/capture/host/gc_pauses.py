@@ -1,12 +1,13 @@
-"""Times Python's garbage collector, which holds the GIL and so hides from the probe."""
+"""Times Python's garbage collector, which holds the GIL, so that no stack sample can see it."""
 
 import functools
 import gc
 import time
 from collections import deque
 
-from gpuwatch.capture.core.process_info import EPOCH_OFFSET
-from gpuwatch.capture.core.recorder import Recorder, drain
+from gpuwatch.capture.core.clock import EPOCH_OFFSET
+from gpuwatch.capture.core.recorder import Recorder
+from gpuwatch.capture.core.threads import drain
 from gpuwatch.recording import sources
 
 _SHORTEST_PAUSE, _MOST_PER_FLUSH = 0.001, 40

@@ -6,11 +6,9 @@ from pathlib import Path
 import psutil
 
 from gpuwatch.capture.core import cgroups
-from gpuwatch.capture.core.process_info import now
+from gpuwatch.capture.core.clock import now
 from gpuwatch.capture.core.recorder import Recorder
 from gpuwatch.recording import sources
-
-MIB = 2**20
 
 
 def watch_host_memory(recorder: Recorder) -> None:
@@ -20,7 +18,7 @@ def watch_host_memory(recorder: Recorder) -> None:
         limits = [(host.total - host.available, host.total), *own_group.limits]
         used, limit = min(limits, key=lambda pair: pair[1] - pair[0])
         kills = kills if own_group.kills is None else own_group.kills
-        recorder.rows["host_memory"].append((now(), used / MIB, limit / MIB, kills))
+        recorder.rows["host_memory"].append((now(), used / 2**20, limit / 2**20, kills))
 
     recorder.guard(sources.HOST_MEMORY, read)()  # kills are counted from here
     recorder.poll(sources.HOST_MEMORY, read)

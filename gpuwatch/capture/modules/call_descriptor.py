@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import is_grad_enabled, nn
 
 from gpuwatch.capture.core import internals
-from gpuwatch.capture.core.event_counters import Counter
-from gpuwatch.capture.core.process_info import EPOCH_OFFSET
+from gpuwatch.capture.core.clock import EPOCH_OFFSET
+from gpuwatch.capture.core.event_counters import EventCounter
 from gpuwatch.capture.modules.tree import ModuleRecord
 from gpuwatch.capture.torch_access.patching import is_tracing, never_compile
 
@@ -19,12 +19,12 @@ class Model(NamedTuple):
     """A module whose every call is counted."""
 
     reference: weakref.ref[nn.Module]
-    known: ModuleRecord
-    counters: dict[bool, Counter]  # by whether gradients are on
+    record: ModuleRecord
+    counters: dict[bool, EventCounter]  # by whether gradients are on
 
 
 class CallDescriptor:
-    """Every module call first reads an attribute that `Module.compile()` sets. This answers None, and takes note.
+    """Every module call first reads an attribute that `Module.compile()` sets. This returns None and notes the call.
 
     Unlike a hook it causes no recompile or warning under torch.compile, and it can sit on one class alone.
     """
@@ -43,7 +43,7 @@ class CallDescriptor:
             if model is None or model.reference() is not module:
                 return
             if counter := model.counters.get(is_grad_enabled()):
-                # Counter.mark(), written out: the guarded way to it costs 1% of a 2 ms step.
+                # A copy of EventCounter.count(), because a guarded call costs 1% of a 2 ms step.
                 counter.times.append(perf_counter() + EPOCH_OFFSET)
                 return
         if module is not None and sys._getframe(1).f_code is self._module_call:

@@ -8,45 +8,41 @@ import math
 import threading
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from gpuwatch.capture.core.internals import is_built_module, is_replica, module_identity, own_parameters, submodules
 from gpuwatch.capture.core.recorder import Recorder
-from gpuwatch.capture.core.stack_table import StackTable
 from gpuwatch.capture.core.weak_registry import WeakRegistry
-from gpuwatch.capture.torch_access.patching import is_tracing, never_compile, quietly
+from gpuwatch.capture.torch_access.patching import guard_and_skip_dynamo, is_tracing, never_compile
 from gpuwatch.capture.torch_access.tensor_info import bytes_of, shape_of
 from gpuwatch.masking import valid_unicode
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, Module
-
-if TYPE_CHECKING:
-    from gpuwatch.capture.modules.parallel_wrappers import WrapperRecord
 
 
 @dataclass(eq=False, slots=True)
 class ModuleRecord:
     fact: Module
     parent: ModuleRecord | None = None
-    holder: WrapperRecord | None = None  # the latest wrapper built around it
+    wrapper_id: int = NONE  # of the DataParallel or DDP that contains it
     work_per_element: float = 1.0  # of its input
     subtree_bytes: int = 0  # of parameters, its children's too
     sites: dict[tuple[int, ...], int] = field(default_factory=dict)
 
 
 def living_modules() -> list[nn.Module]:
-    """Every module on the heap. All in C, so no other thread runs while the list holds its half-built tuples."""
+    """Finds all modules. It runs only C code, so no other thread runs while we hold its half-built tuples."""
     objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
     found = list(itertools.compress(objects, map(nn.Module.__subclasscheck__, map(type, again))))
     return [module for module in found if is_built_module(module) and not is_replica(module)]
 
 
 class ModuleTree:
-    def __init__(self, recorder: Recorder, stacks: StackTable) -> None:
-        self._recorder, self._stacks = recorder, stacks
-        self._known: WeakRegistry[ModuleRecord] = WeakRegistry()
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._stacks = recorder, recorder.stacks
+        self._records: WeakRegistry[ModuleRecord] = WeakRegistry()
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._parents: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
@@ -57,7 +53,7 @@ class ModuleTree:
         for parent in existing:
             for name, child in _children(parent):
                 self._note_parent(parent, name, child)
-        registered = quietly(recorder, sources.MODULES, self._registered)
+        registered = guard_and_skip_dynamo(recorder, sources.MODULES, self._registered)
 
         def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
             if not is_tracing() and child is not None and not is_replica(parent):
@@ -68,11 +64,11 @@ class ModuleTree:
         recorder.on_close(nn.modules.module.register_module_module_registration_hook(on_registration).remove)
 
     def find(self, module: nn.Module) -> ModuleRecord | None:
-        return self._known.find(module_identity(module))
+        return self._records.find(module_identity(module))
 
-    def know(self, module: nn.Module) -> ModuleRecord:
-        if known := self._known.find(module_identity(module)):
-            return known
+    def record_of(self, module: nn.Module) -> ModuleRecord:
+        if record := self.find(module):
+            return record
         with self._lock:
             self._walk(self._root_of(module), None, "", set())
             return self.find(module) or self._walk(module, None, "", set())
@@ -82,10 +78,10 @@ class ModuleTree:
             return
         with self._lock:
             self._note_parent(parent, name, child)
-            if (known := self.find(child)) and known.parent is None:
-                adopter = self.know(parent)
-                adopter.subtree_bytes += known.subtree_bytes
-                self._adopt(known, adopter, name)
+            if (record := self.find(child)) and record.parent is None:
+                adopter = self.record_of(parent)
+                adopter.subtree_bytes += record.subtree_bytes
+                self._adopt(record, adopter, name)
 
     def _note_parent(self, parent: nn.Module, name: str, child: nn.Module) -> None:
         if self._parent_of(child) is None:
@@ -97,9 +93,8 @@ class ModuleTree:
     def _parent_of(self, child: nn.Module) -> nn.Module | None:
         reference, name = self._parents.get(id(child), (lambda: None, ""))
         parent = reference()
-        return (
-            parent if parent is not None and name in submodules(parent) and submodules(parent)[name] is child else None
-        )
+        is_attached = parent is not None and name in submodules(parent) and submodules(parent)[name] is child
+        return parent if is_attached else None
 
     def _root_of(self, module: nn.Module) -> nn.Module:
         seen = {id(module)}
@@ -110,22 +105,22 @@ class ModuleTree:
 
     def _walk(self, module: nn.Module, parent: ModuleRecord | None, name: str, seen: set[int]) -> ModuleRecord:
         seen.add(id(module))
-        known = self.find(module)
-        if known is None:
+        record = self.find(module)
+        if record is None:
             kind = type(module).__name__
             place = (parent.fact.id, name, kind) if parent else (self._stacks.user_part(self._stacks.here()), kind)
-            known = self._known.assign(module_identity(module), place, lambda: self._describe(module, parent, name))
-            known.holder = None
-        elif parent and known.parent is None:
-            self._adopt(known, parent, name)
-        known.subtree_bytes = known.fact.parameter_bytes
+            record = self._records.assign(module_identity(module), place, lambda: self._describe(module, parent, name))
+            record.wrapper_id = NONE
+        elif parent and record.parent is None:
+            self._adopt(record, parent, name)
+        record.subtree_bytes = record.fact.parameter_bytes
         for child_name, child in _children(module):
             first_parent = self._parent_of(child)
             if first_parent is not None and first_parent is not module:  # a shared layer keeps its first name
-                known.subtree_bytes += bytes_of(child.parameters())
+                record.subtree_bytes += bytes_of(child.parameters())
             elif id(child) not in seen:
-                known.subtree_bytes += self._walk(child, known, child_name, seen).subtree_bytes
-        return known
+                record.subtree_bytes += self._walk(child, record, child_name, seen).subtree_bytes
+        return record
 
     def _describe(self, module: nn.Module, parent: ModuleRecord | None, name: str) -> ModuleRecord:
         fact = Module(
@@ -148,7 +143,7 @@ class ModuleTree:
 
 
 def _work_per_element(module: nn.Module) -> float:
-    """Multiplications, as a matrix product or a convolution has them. A lookup only reads one row."""
+    """Estimates the multiplications of a matrix product or a convolution. An embedding only reads one row."""
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         return module.embedding_dim
     shapes = (shape_of(each) or [] for each in own_parameters(module).values() if each is not None)

@@ -1,4 +1,4 @@
-"""All of NVML, behind one adapter. A counter that a card lacks reads None, never 0."""
+"""Holds every call to NVML. A counter that a GPU lacks reads None, never 0."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,6 @@ from gpuwatch.recording.facts import Driver, NvmlDevice
 
 MIB = 2**20
 
-
 Problem = Literal["missing", "mismatch", "other"]
 _MISMATCH = "the NVIDIA driver and its library are of different versions, which a reboot cures"
 _PROBLEMS: dict[object, tuple[Problem, str]] = {
@@ -19,8 +18,6 @@ _PROBLEMS: dict[object, tuple[Problem, str]] = {
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: ("missing", "no NVIDIA driver was found"),
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: ("mismatch", _MISMATCH),
 }
-# CUDA 14 drops the older name, and drivers before 535 lack the newer one.
-_CLOCK_REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
 
 
 class NvmlUnavailableError(Exception):
@@ -40,7 +37,7 @@ class Counters(NamedTuple):
 
 
 class Nvml:
-    """`missing` is told once of each counter that cannot be read, and whether that is a fault."""
+    """Calls `missing` once for each counter that cannot be read, with the reason and whether it is a fault."""
 
     def __init__(self, missing: Callable[[str, str, bool], None]) -> None:
         self._missing = missing
@@ -59,7 +56,7 @@ class Nvml:
             version=self._ask(-1, "the driver's version", lambda _: pynvml.nvmlSystemGetDriverVersion()),
             cuda=self._ask(-1, "the driver's CUDA version", lambda _: pynvml.nvmlSystemGetCudaDriverVersion()),
         )
-        self.cards = [card for index in range(count) if (card := self._open(index))]
+        self.gpus = [gpu for index in range(count) if (gpu := self._open(index))]
 
     def close(self) -> None:
         for samples in self._gpm_samples.values():
@@ -67,33 +64,33 @@ class Nvml:
                 pynvml.nvmlGpmSampleFree(sample)
         pynvml.nvmlShutdown()
 
-    def counters(self, card: int) -> Counters:
+    def counters(self, gpu: int) -> Counters:
         ask = self._ask
         return Counters(
-            ask(card, "utilization", lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
-            ask(card, "memory", lambda handle: _memory(handle).used / MIB),
-            ask(card, "power", lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
-            ask(card, "clocks", lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
-            ask(card, "throttling", _clock_reasons),
-            ask(card, "SM activity", lambda handle: self._sm_activity(card, handle)),
+            ask(gpu, "utilization", lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
+            ask(gpu, "memory", lambda handle: _memory(handle).used / MIB),
+            ask(gpu, "power", lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
+            ask(gpu, "clocks", lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
+            ask(gpu, "throttling", _clock_reasons),
+            ask(gpu, "SM activity", lambda handle: self._sm_activity(gpu, handle)),
         )
 
-    def samples(self, card: int) -> list[tuple[float, int]]:
-        """The driver's own utilization samples since the last call: (wall time, percent). They do not alias."""
+    def samples(self, gpu: int) -> list[tuple[float, int]]:
+        """Returns the driver's utilization samples since the last call, as (time, percent). They leave no gaps."""
 
         def read(handle: Any) -> list[Any]:
             return pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, since)[1]
 
-        since = self._last_sample.get(card, 0)
-        stamped = ((each.timeStamp, each.sampleValue.uiVal) for each in self._ask(card, "driver samples", read) or ())
+        since = self._last_sample.get(gpu, 0)
+        stamped = ((each.timeStamp, each.sampleValue.uiVal) for each in self._ask(gpu, "driver samples", read) or ())
         fresh = sorted((stamp, percent) for stamp, percent in stamped if stamp > since and percent <= 100)
         if fresh:
-            self._last_sample[card] = fresh[-1][0]
+            self._last_sample[gpu] = fresh[-1][0]
         return [(stamp / 1e6, percent) for stamp, percent in fresh]
 
-    def processes(self, card: int) -> dict[int, list[int | None]] | None:
-        """Bytes held by PID, which are None on Windows."""
-        listed = self._ask(card, "processes", lambda handle: pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    def processes(self, gpu: int) -> dict[int, list[int | None]] | None:
+        """Returns the bytes that each PID holds. On Windows the sizes are None."""
+        listed = self._ask(gpu, "processes", lambda handle: pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
         if listed is None:
             return None
         held: dict[int, list[int | None]] = {}
@@ -101,32 +98,32 @@ class Nvml:
             held.setdefault(process.pid, []).append(process.usedGpuMemory)
         return held
 
-    def graphics_pids(self, card: int) -> set[int]:
+    def graphics_pids(self, gpu: int) -> set[int]:
         """Desktop programs. On Windows each of them is listed as a compute process too."""
-        listed = _or_none(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handles[card]))
+        listed = _or_none(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handles[gpu]))
         return {process.pid for process in listed or ()}
 
     def process_name(self, pid: int) -> str:
         return _or_none(lambda: pynvml.nvmlSystemGetProcessName(pid)) or ""
 
-    def use_by_process(self, card: int) -> dict[int, float] | None:
+    def use_by_process(self, gpu: int) -> dict[int, float] | None:
         """The percent of the time since the last call in which each PID ran kernels. One that ran none is left out."""
 
         def read(handle: Any) -> dict[int, float]:
             try:
-                samples = pynvml.nvmlDeviceGetProcessUtilization(handle, self._last_use.get(card, 0))
+                samples = pynvml.nvmlDeviceGetProcessUtilization(handle, self._last_use.get(gpu, 0))
             except pynvml.NVMLError as error:
                 if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS):
                     raise
                 return {}
             percents = defaultdict(list)
             for sample in samples:
-                self._last_use[card] = max(self._last_use.get(card, 0), sample.timeStamp)
+                self._last_use[gpu] = max(self._last_use.get(gpu, 0), sample.timeStamp)
                 if sample.smUtil <= 100:
                     percents[sample.pid].append(sample.smUtil)
             return {pid: sum(each) / len(each) for pid, each in percents.items()}
 
-        return self._ask(card, "use by process", read)
+        return self._ask(gpu, "use by process", read)
 
     def _open(self, index: int) -> NvmlDevice | None:
         self._handles[index] = self._ask(index, f"card {index}", lambda _: pynvml.nvmlDeviceGetHandleByIndex(index))
@@ -134,26 +131,25 @@ class Nvml:
         if not uuid:
             return None
         mig = _or_none(lambda: pynvml.nvmlDeviceGetMigMode(self._handles[index])[0]) == pynvml.NVML_DEVICE_MIG_ENABLE
+        max_clock = self._ask(index, "top clock", lambda h: pynvml.nvmlDeviceGetMaxClockInfo(h, pynvml.NVML_CLOCK_SM))
         return NvmlDevice(
             id=index,
             uuid=uuid,
             name=self._ask(index, "name", pynvml.nvmlDeviceGetName) or "GPU",
             memory=self._ask(index, "memory", lambda handle: _memory(handle).total),
-            max_clock=self._ask(
-                index, "top clock", lambda h: pynvml.nvmlDeviceGetMaxClockInfo(h, pynvml.NVML_CLOCK_SM)
-            ),
+            max_clock=max_clock,
             mig=mig,
         )
 
-    def _sm_activity(self, card: int, handle: Any) -> float | None:
+    def _sm_activity(self, gpu: int, handle: Any) -> float | None:
         """The mean since the last call."""
-        if card not in self._gpm_samples:
+        if gpu not in self._gpm_samples:
             if not pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-            self._gpm_samples[card] = [pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()]
-            pynvml.nvmlGpmSampleGet(handle, self._gpm_samples[card][1])
+            self._gpm_samples[gpu] = [pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()]
+            pynvml.nvmlGpmSampleGet(handle, self._gpm_samples[gpu][1])
             return None
-        samples = self._gpm_samples[card]
+        samples = self._gpm_samples[gpu]
         samples.reverse()
         pynvml.nvmlGpmSampleGet(handle, samples[1])
         query = pynvml.c_nvmlGpmMetricsGet_t()
@@ -163,17 +159,17 @@ class Nvml:
         metric = pynvml.nvmlGpmMetricsGet(query).metrics[0]
         return metric.value if metric.nvmlReturn == pynvml.NVML_SUCCESS and math.isfinite(metric.value) else None
 
-    def _ask(self, card: int, counter: str, read: Callable[[Any], Any]) -> Any:
-        if (card, counter) in self._unsupported:
+    def _ask(self, gpu: int, counter: str, read: Callable[[Any], Any]) -> Any:
+        if (gpu, counter) in self._unsupported:
             return None
         try:
-            return read(self._handles.get(card))
+            return read(self._handles.get(gpu))
         except Exception as error:
             if getattr(error, "value", None) == pynvml.NVML_ERROR_NOT_FOUND:  # nothing new since the last call
                 return None
             lacking = _is_lacking(error) or counter in ("SM activity", "use by process")
             if lacking:
-                self._unsupported.add((card, counter))
+                self._unsupported.add((gpu, counter))
             if counter not in self._reported:
                 self._reported.add(counter)
                 self._missing(counter, str(error), not lacking)
@@ -181,7 +177,7 @@ class Nvml:
 
 
 def _or_none(read: Callable[[], Any]) -> Any:
-    """For details that many drivers lack, and that no report misses."""
+    """Reads an optional detail that many drivers lack."""
     try:
         return read()
     except Exception:
@@ -189,15 +185,15 @@ def _or_none(read: Callable[[], Any]) -> Any:
 
 
 def _clock_reasons(handle: Any) -> int:
-    newer, older = _CLOCK_REASONS
+    """CUDA 14 drops the older name, and drivers before 535 lack the newer one."""
     try:
-        return getattr(pynvml, newer)(handle)
+        return pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
     except (AttributeError, pynvml.NVMLError_FunctionNotFound):
-        return getattr(pynvml, older)(handle)
+        return pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
 
 
 def _is_lacking(error: Any) -> bool:
-    """pynvml raises other errors than its own where it does not fit the driver, as for a name that it cannot decode."""
+    """An error that is no NVMLError means that pynvml does not fit the driver, as when it cannot decode a name."""
     return not isinstance(error, pynvml.NVMLError) or error.value in (
         pynvml.NVML_ERROR_NOT_SUPPORTED,
         pynvml.NVML_ERROR_NO_PERMISSION,
@@ -207,7 +203,7 @@ def _is_lacking(error: Any) -> bool:
 
 
 def _memory(handle: Any) -> Any:
-    """Version 1 counts the driver's reserve as used, so it serves only where the driver has no other."""
+    """Version 1 counts the driver's reserve as used, so it is only the fallback."""
     try:
         return pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
     except Exception as error:

@@ -8,24 +8,23 @@ import torch
 
 from gpuwatch.capture.core import internals
 from gpuwatch.capture.core.recorder import Recorder
-from gpuwatch.tracebacks import drop_own_frame
+from gpuwatch.tracebacks import drop_own_frames
 
 Before = Callable[[tuple[Any, ...], dict[str, Any]], object]
 After = Callable[[tuple[Any, ...], dict[str, Any], Any], object]
 
 # Dynamo reads this as a constant, so code behind it never reaches a graph.
 is_tracing = torch.compiler.is_dynamo_compiling
-_ABSENT = object()
 
 
 def never_compile(function: Callable[..., Any]) -> None:
-    """For a function that compiled code may call between its graphs. What it calls is still compiled."""
+    """Use this on a function that compiled code may call. What that function calls is still compiled."""
     internals.skip_compiling(function.__code__)
 
 
-def quietly(recorder: Recorder, probe: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """For all that runs on the script's threads: guarded, and unseen by torch.compile."""
-    guarded, set_eval_frame = recorder.guard(probe, function), internals.SET_EVAL_FRAME.value
+def guard_and_skip_dynamo(recorder: Recorder, source: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps code that runs on the script's threads: its errors are caught, and torch.compile does not see it."""
+    guarded, set_eval_frame = recorder.guard(source, function), internals.SET_EVAL_FRAME.value
 
     def without_dynamo(*args: Any) -> Any:
         previous = set_eval_frame(None)
@@ -38,50 +37,32 @@ def quietly(recorder: Recorder, probe: str, function: Callable[..., Any]) -> Cal
     return without_dynamo
 
 
-def as_hook(recorder: Recorder, probe: str, function: Callable[..., Any]) -> Callable[..., None]:
-    """For torch's global hooks, which Dynamo may trace into. It returns None, so torch changes nothing."""
-    quiet = quietly(recorder, probe, function)
+def as_hook(recorder: Recorder, source: str, function: Callable[..., Any]) -> Callable[..., None]:
+    """Makes a global hook that Dynamo may trace into. It returns None, so torch changes nothing."""
+    guarded = guard_and_skip_dynamo(recorder, source, function)
 
     def hook(*args: Any) -> None:
         if not is_tracing():
-            quiet(*args)
+            guarded(*args)
 
     never_compile(hook)
     return hook
 
 
-def replace(recorder: Recorder, owner: Any, name: str, value: Any) -> Callable[[], None]:
-    """Sets an attribute, and returns a function that puts the old one back sooner than the recorder would."""
-    original = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-
-    def restore() -> None:
-        # If someone has patched over it, it stays, and passes calls through.
-        if vars(owner).get(name) is not value:
-            return
-        if original is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
-
-    recorder.on_close(restore)
-    return restore
-
-
 def watch_calls(
     recorder: Recorder,
-    probe: str,
+    source: str,
     owner: Any,
     name: str,
     before: Before | None = None,
     after: After | None = None,
     failed: Before | None = None,
-) -> Callable[[], None]:
-    """`after` follows a call that returned, and `failed` one that raised."""
+) -> None:
+    """Calls `before` on entry, `after` when the function returns, and `failed` when it raises."""
     original = getattr(owner, name)
-    on_error = failed and quietly(recorder, probe, failed)
-    on_entry = before and quietly(recorder, probe, before)
-    on_return = after and quietly(recorder, probe, after)
+    on_error = failed and guard_and_skip_dynamo(recorder, source, failed)
+    on_entry = before and guard_and_skip_dynamo(recorder, source, before)
+    on_return = after and guard_and_skip_dynamo(recorder, source, after)
 
     @functools.wraps(original)
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -95,11 +76,11 @@ def watch_calls(
                 on_return(args, kwargs, result)
             return result
         except BaseException as error:
-            drop_own_frame(error)
+            drop_own_frames(error)
             if on_error:
                 on_error(args, kwargs)
             raise
 
     never_compile(watched)
-    never_compile(drop_own_frame)
-    return replace(recorder, owner, name, watched)
+    never_compile(drop_own_frames)
+    recorder.patch(owner, name, watched)

@@ -1,12 +1,10 @@
-"""Reads what a tensor says about itself. Nothing here waits for a GPU."""
+"""Reads a tensor's device, shape and size. Nothing here waits for a GPU."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from gpuwatch.capture.core import internals
 from gpuwatch.recording.facts import CPU, OTHER_DEVICE
 
 _MAX_DEPTH, _MAX_ITEMS = 4, 64
@@ -42,13 +40,3 @@ def items_of(container: Mapping[Any, Any] | Iterable[Any]) -> Iterator[tuple[str
     fields = getattr(type(container), "_fields", None)
     for _, (key, item) in zip(range(_MAX_ITEMS), pairs, strict=False):
         yield f".{fields[key]}" if fields else f"[{key!r}]" if type(key) in (int, str) else "[...]", item
-
-
-def first_tensor(value: Any) -> Tensor | None:
-    return next((tensor for _, tensor in named_tensors(value)), None)
-
-
-def tracing_check() -> Callable[[], bool]:
-    """Under TorchScript's tracer or torch.export, tensors are not real and reading them would be traced."""
-    tracing_state = internals.TRACING_STATE.value
-    return lambda: tracing_state() is not None or torch.compiler.is_compiling()

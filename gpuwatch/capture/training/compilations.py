@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuwatch.capture.core import internals
-from gpuwatch.capture.core.process_info import now
+from gpuwatch.capture.core.clock import now
 from gpuwatch.capture.core.recorder import Recorder
-from gpuwatch.capture.core.stack_table import StackTable
 from gpuwatch.capture.torch_access.patching import watch_calls
 from gpuwatch.imports import after_import
 from gpuwatch.masking.text import mask_text
@@ -16,43 +15,39 @@ from gpuwatch.recording.facts import Compile
 
 
 class Compilations:
-    def __init__(
-        self, recorder: Recorder, stacks: StackTable, in_play: Callable[[], object], on_end: Callable[[], object]
-    ) -> None:
-        self._recorder, self._stacks, self._in_play, self._on_end = recorder, stacks, in_play, on_end
+    def __init__(self, recorder: Recorder, on_use: Callable[[], object], on_end: Callable[[], object]) -> None:
+        self._recorder, self._on_use, self._on_end = recorder, on_use, on_end
         self._start = now()
         self._failures: dict[int, int] = {}
         recorder.on_close(after_import(internals.DYNAMO, recorder.guard(sources.COMPILATIONS, self._attach)))
 
-    def _attach(self) -> None:
+    def _attach(self, dynamo: object) -> None:
         watch = functools.partial(watch_calls, self._recorder, sources.COMPILATIONS)
         try:
             internals.require_compiled_module()
-            # On the class, since torch._dynamo.reset() drops registered callbacks.
+            # The class is patched, because torch._dynamo.reset() drops registered callbacks.
             watch(*internals.COMPILE_STARTS.slot, before=self._started)
             watch(*internals.COMPILE_ENDS.slot, before=self._ended)
             # A compiled module warns of a global hook before it compiles, and torch.export traces with no callback.
             exports = [internals.EXPORT_STARTS] if internals.EXPORT_STARTS.exists else []
             for place in (internals.COMPILED_MODULE_BUILT, internals.TRACING_STARTS, *exports):
-                watch(*place.slot, before=lambda *_: self._in_play())
+                watch(*place.slot, before=lambda *_: self._on_use())
             self._new_reason()
             if internals.FRAMES_COMPILED.value:
-                self._in_play()
+                self._on_use()
         except Exception:
-            self._in_play()  # a compilation could now begin unnoticed, and a global hook would break it
+            self._on_use()  # a compilation could now begin unnoticed, and a global hook would break it
             raise
 
     def _started(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._in_play()
+        self._on_use()
         self._start = now()
 
     def _ended(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._on_end()
-        details: dict[str, Any] = {
-            "reason": mask_text(self._new_reason())[:300],
-            "cuda_graph": internals.records_cuda_graph(args),
-        }
-        self._recorder.add(Compile(start=self._start, end=now(), stack=self._stacks.here(), **details))
+        reason, cuda_graph = mask_text(self._new_reason())[:300], internals.records_cuda_graph(args)
+        end, stack = now(), self._recorder.stacks.here()
+        self._recorder.add(Compile(start=self._start, end=end, stack=stack, reason=reason, cuda_graph=cuda_graph))
 
     def _new_reason(self) -> str:
         reason = ""

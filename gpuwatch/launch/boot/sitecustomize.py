@@ -19,9 +19,9 @@ def _start():
     importlib.import_module("gpuwatch.launch.startup").wait_for_torch()
 
 
-def _say_if_too_old():
+def _report_old_python():
     # type: () -> None
-    """A note as in gpuwatch/recording/notes.py, which this Python cannot import."""
+    """Leaves a note as gpuwatch/recording/notes.py does, which this Python cannot import."""
     if "torch" in sys.modules and "GPUWATCH_NOTES" in os.environ:
         import json
 
@@ -39,4 +39,4 @@ finally:
     if sys.version_info >= (3, 10):  # noqa: UP036
         _start()
     else:
-        __import__("atexit").register(_say_if_too_old)
+        __import__("atexit").register(_report_old_python)
