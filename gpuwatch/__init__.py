@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gpuwatch.errors import GpuwatchError
     from gpuwatch.result import Run, load
 
-_HOMES = {"Finding": "analysis.model", "GpuwatchError": "errors", "Run": "result", "load": "result"}
+_HOMES = {"Finding": "analysis.diagnosis", "GpuwatchError": "errors", "Run": "result", "load": "result"}
 
 
 def __getattr__(name: str) -> object:

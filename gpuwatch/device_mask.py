@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-VISIBLE_DEVICES = MASK_VARIABLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpus(value: str | None, uuids: Sequence[str]) -> list[int]:

@@ -6,7 +6,7 @@ from gpuwatch.analysis.gpus.gpu import Gpu
 from gpuwatch.analysis.gpus.other_processes import find_other_processes
 from gpuwatch.analysis.recorded.job import Job
 from gpuwatch.analysis.recorded.process import Process
-from gpuwatch.device_mask import MASK_VARIABLE, virtual_uuid, visible_gpus
+from gpuwatch.device_mask import VISIBLE_DEVICES, virtual_uuid, visible_gpus
 from gpuwatch.recording.facts import CudaDevice, MaskChange, MaskRead, NvmlDevice
 
 
@@ -83,7 +83,7 @@ class GpuInventory:
 
 def mask_of(process: Process) -> str | None:
     known = process.facts.last(MaskRead) or process.facts.last(MaskChange)
-    return known.mask if known else process.info.environment.get(MASK_VARIABLE)
+    return known.mask if known else process.info.environment.get(VISIBLE_DEVICES)
 
 
 def select_gpus(mask: str | None, gpus: list[Gpu]) -> list[Gpu]:

@@ -11,6 +11,7 @@ from gpuwatch.analysis.timing.activities import LAUNCHING, Activity, runs_the_mo
 from gpuwatch.analysis.timing.cpu_budget import Cores
 from gpuwatch.analysis.timing.phases import lasting_recompiles
 from gpuwatch.analysis.timing.samples import Samples
+from gpuwatch.device_mask import is_launch_blocking
 from gpuwatch.recording.facts import CPU, LaunchBlocking
 from gpuwatch.recording.format import ANOMALY_DETECTION
 
@@ -96,7 +97,7 @@ def make_ledger(gpu: Gpu, samples: Samples, idle: np.ndarray, waiting: np.ndarra
 def launches_block(samples: Samples) -> bool:
     if at_cuda_start := samples.process.facts.last(LaunchBlocking):
         return at_cuda_start.on
-    return samples.process.info.environment.get("CUDA_LAUNCH_BLOCKING", "0") not in ("", "0")
+    return is_launch_blocking(samples.process.info.environment)
 
 
 def _is_not_the_model(samples: Samples, idle: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from gpuwatch.analysis.measured_run import MeasuredRun
 from gpuwatch.analysis.recorded.job import Job
 from gpuwatch.analysis.recorded.process import Process
 from gpuwatch.analysis.timing.last_position import last_position
-from gpuwatch.device_mask import MASK_VARIABLE
+from gpuwatch.device_mask import VISIBLE_DEVICES
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import COLLECTIVE, Driver, Ended, Missing, Torch
 
@@ -42,7 +42,7 @@ def _facts(job: Job, processes: list[Process]) -> dict[str, str]:
     facts["CPU cores"] = f"{info.cores}" + (f", with a cgroup quota of {info.quota:g}" if info.quota else "")
     facts |= info.versions
     facts |= {name: value for name, value in info.environment.items() if value and name.startswith(_SHOWN_VARIABLES)}
-    facts[MASK_VARIABLE] = "not set" if mask is None else mask or "empty"
+    facts[VISIBLE_DEVICES] = "not set" if mask is None else mask or "empty"
     if abs(offset) >= _NOTABLE_OFFSET:
         facts["Clock"] = f"{offset:+.2f} s from the first host's; times are corrected for this"
     return facts
@@ -113,7 +113,9 @@ def notes(run: MeasuredRun) -> list[str]:
     job, lines = run.job, []
     if job.virtual:
         lines.append("This was a dry run on virtual GPUs: it shows placement, and says nothing about GPU time.")
-    if job.running:
+    if job.goes_on_after_window:
+        yield f"This shows the job as it was after {words.duration(job.seconds)}, while it was still running."
+    elif job.running:
         lines.append(f"The job is still running; this covers its first {words.duration(job.seconds)}.")
     if untested := next((each for p in job.processes for each in p.facts.all(Torch) if each.untested), None):
         lines.append(f"gpuwatch has not been tested with torch {untested.version}.")

@@ -7,7 +7,7 @@ from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Proc
 from gpuwatch.analysis.rules.helpers import crashed_with, ids, without_work
 from gpuwatch.analysis.source import syntax
 from gpuwatch.analysis.words import at
-from gpuwatch.device_mask import MASK_VARIABLE
+from gpuwatch.device_mask import VISIBLE_DEVICES
 from gpuwatch.recording import sources
 from gpuwatch.recording.facts import NONE, CudaDevice, Driver, MaskChange, MaskRead, Missing, NoDriver, Torch
 
@@ -74,8 +74,8 @@ def cuda_unavailable(run: MeasuredRun, process: Process) -> Findings:
         fix = "Install a CUDA build of torch; pytorch.org gives the command for your driver."
     elif mask is not None and not select_gpus(mask, host_gpus) and not mask.startswith("MIG-"):
         severity, changes = "warning", process.facts.all(MaskChange)
-        title = f'CUDA is unavailable: `{MASK_VARIABLE}="{mask}"` {"selects no GPU" if mask else "is empty"}.'
-        facts, fix = [seen], f"Unset `{MASK_VARIABLE}`, or set it to indices from 0 to {len(host_gpus) - 1}."
+        title = f'CUDA is unavailable: `{VISIBLE_DEVICES}="{mask}"` {"selects no GPU" if mask else "is empty"}.'
+        facts, fix = [seen], f"Unset `{VISIBLE_DEVICES}`, or set it to indices from 0 to {len(host_gpus) - 1}."
         location = process.stacks.locate(changes[-1].stack) if changes else location
     elif driver and driver.cuda and torch.cuda and int(torch.cuda.partition(".")[0]) > driver.cuda // 1000:
         supported = words.cuda_version(driver.cuda)
@@ -121,7 +121,7 @@ def mask_too_late(run: MeasuredRun, process: Process) -> Findings:
             return
     elif read.mask and read.count and read.count > len(read.mask.split(",")):
         # It was read before `watch()` began, so only the number of devices shows that it was set too late.
-        settings = syntax.strings(process, MASK_VARIABLE)
+        settings = syntax.strings(process, VISIBLE_DEVICES)
         wanted, location = read.mask, settings[0].location if settings else None
     else:
         return
@@ -130,13 +130,13 @@ def mask_too_late(run: MeasuredRun, process: Process) -> Findings:
     value = "unset" if wanted is None else f'set to "{wanted}"'
     used = run.inventory.used(process)
     ran = f", and ran on {titles(used)}" if used else ""
-    sooner = f"before `import torch`, or on the command line: `{MASK_VARIABLE}={wanted or '...'} python ...`"
+    sooner = f"before `import torch`, or on the command line: `{VISIBLE_DEVICES}={wanted or '...'} python ...`"
     if process.info.notebook:
         sooner = "in the first cell, and restart the kernel"
     yield Finding(
         severity="critical",
         devices=ids(without_work(visible)),
-        title=f"`{MASK_VARIABLE}` was {value}{at(location)}, after CUDA had read it, so it had no effect.",
+        title=f"`{VISIBLE_DEVICES}` was {value}{at(location)}, after CUDA had read it, so it had no effect.",
         evidence=[
             f"CUDA read the variable {when}, and never reads it again. Even `torch.cuda.is_available()` is enough.",
             f"The script went on seeing {words.count(read.count or 0, 'GPU')}{ran}.",
