@@ -114,7 +114,7 @@ def notes(run: MeasuredRun) -> list[str]:
     if job.virtual:
         lines.append("This was a dry run on virtual GPUs: it shows placement, and says nothing about GPU time.")
     if job.goes_on_after_window:
-        yield f"This shows the job as it was after {words.duration(job.seconds)}, while it was still running."
+        lines.append(f"This shows the job as it was after {words.duration(job.seconds)}, while it was still running.")
     elif job.running:
         lines.append(f"The job is still running; this covers its first {words.duration(job.seconds)}.")
     if untested := next((each for p in job.processes for each in p.facts.all(Torch) if each.untested), None):
