@@ -54,7 +54,7 @@ def test_a_counter_that_a_gpu_lacks_is_none_and_is_named_once(open_nvml):
     nvml, missing = open_nvml(Machine([NvmlDevice(0, mig=True, errors=dict.fromkeys(lacking, LACKING))]))
     for _ in range(2):
         assert (nvml.counters(0)[:2], nvml.samples(0), nvml.processes(0)) == ((None, 530), [], None)
-    assert nvml.cards[0].mig
+    assert nvml.gpus[0].mig
     assert [name for name, _, is_fault in missing if not is_fault] == [
         "utilization",
         "SM activity",
@@ -81,7 +81,7 @@ def test_no_driver(open_nvml):
 def test_an_error_that_is_not_nvmls_own_costs_one_counter(open_nvml, error):
     failing = ["nvmlDeviceGetName", "nvmlDeviceGetMigMode", "nvmlDeviceGetComputeRunningProcesses"]
     nvml, missing = open_nvml(Machine([NvmlDevice(0, percent=40, errors=dict.fromkeys(failing, error))]))
-    assert (nvml.cards[0].name, nvml.processes(0), nvml.counters(0).percent) == ("GPU", None, 40)
+    assert (nvml.gpus[0].name, nvml.processes(0), nvml.counters(0).percent) == ("GPU", None, 40)
     assert {"name", "processes"} <= {name for name, _, _ in missing}
 
 

@@ -104,8 +104,12 @@ def test_a_disk_that_stays_full_costs_samples_and_no_memory(tmp_path, monkeypatc
             recording.write(second, new, {"probes": [(second, 0, -1, -1, 1, 1, 0)] * 10_000})
     assert recording.unwritten_bytes < 17 << 20
     recording.write(200, [facts.Ended(time=200)], {})
-    (log,) = read_run(tmp_path)
-    assert (len(log.all(facts.CudaContext)), len(log.all(facts.Ended)), log.all(facts.Missing)) == (1, 1, [])
+    (recorded,) = read_run(tmp_path)
+    assert (
+        len(recorded.facts.all(facts.CudaContext)),
+        len(recorded.facts.all(facts.Ended)),
+        recorded.facts.all(facts.Missing),
+    ) == (1, 1, [])
 
 
 def test_no_background_thread_imports_anything(lab):

@@ -13,6 +13,11 @@ GRADED = {name: case for name, case in read_cases().items() if case["group"] in 
 ON_CUDA = [json.loads(line) for line in (CASES / "placement-on-cuda.jsonl").read_text().splitlines()]
 
 
+def marked(name):
+    """On a busy machine, one rank can really be late for the others."""
+    return pytest.param(name, marks=[pytest.mark.realtime] if GRADED[name].get("ranks") else [])
+
+
 def leaf_calls(run):
     """By rank and device. On CUDA they were counted for modules with no children."""
     counts = Counter()
@@ -27,7 +32,7 @@ def calls_on_cuda(name, fixed):
     return {(row["rank"] and int(row["rank"]), device): n for row in rows for device, n in row["leaf_calls"].items()}
 
 
-@pytest.mark.parametrize("name", [name for name, case in GRADED.items() if "finding" in case])
+@pytest.mark.parametrize("name", [marked(name) for name, case in GRADED.items() if "finding" in case])
 def test_the_planted_fault_is_found_at_its_line(lab, name):
     case = GRADED[name]
     run = lab.run(CASES / f"{name}.py", gpus=case["gpus"], ranks=case.get("ranks", 0))
@@ -37,7 +42,7 @@ def test_the_planted_fault_is_found_at_its_line(lab, name):
     assert leaf_calls(run) == calls_on_cuda(name, fixed=False)
 
 
-@pytest.mark.parametrize("name", GRADED)
+@pytest.mark.parametrize("name", [marked(name) for name in GRADED])
 def test_the_fixed_twin_is_healthy(lab, name):
     case = GRADED[name]
     run = lab.run(CASES / f"{name}.py", "--fixed", gpus=case["gpus"], ranks=case.get("ranks", 0))

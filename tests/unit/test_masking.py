@@ -96,7 +96,7 @@ def test_masked_files_parse_to_the_same_tree_and_any_outline_parses():
         text = SourceText(str(path), saved)
         outline, masked = text.outline("", None), "\n".join(text.masked)
         for line in range(1, len(text.lines), 37):
-            text.show_around(line)
+            text.include_around(line)
         before, after = (ast.dump(WithoutStrings().visit(ast.parse(each))) for each in (saved, masked))
         assert ast.parse(SourceFile(outline, text.new_lines()).text), path
         assert (before == after, len(text.masked)) == (True, len(text.lines)), path
