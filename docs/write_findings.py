@@ -25,7 +25,8 @@ These findings say what the host did while a GPU had nothing to do. They need a 
 the [ledger](how-it-works.md#the-ledger). That time must be lost on two or more occasions, it must be clearly larger
 than the sampling error, and it must reach one of these shares:
 
-- 10% of steady training. A cost that ends within the first quarter and the first 10 s is warm-up, and does not count.
+- 10% of the whole loop, or of its training steps. A cost that ends within the first quarter and the first 10 s is
+  warm-up, and does not count.
 - 25% of the later part of the run, for a fault that begins late.
 - 25% of evaluation, and 5% of the whole loop.
 

@@ -33,9 +33,10 @@ _started: Watch | None = None
 
 
 class Watch(contextlib.ContextDecorator):
-    def __init__(self, out: Folder, run_id: str | None, ignore: Iterable[str]) -> None:
+    def __init__(self, out: Folder, run_id: str | None, ignore: Iterable[str], packages: Iterable[str]) -> None:
         self._out = None if out is None else Path(os.path.expanduser(out))
         self._run_id, self._ignore = run_id, known_ids(ignore)
+        self._packages = [packages] if isinstance(packages, str) else list(packages)
         self._open: list[_OpenRun] = []
 
     def __call__(self, function: F) -> F:
@@ -81,7 +82,9 @@ class Watch(contextlib.ContextDecorator):
         script = "notebook" if in_notebook() else short_name(sys.orig_argv or ["python"])
         path, run_id = choose_folder(self._out, self._run_id, script)
         run, presence, pid = Run(path, self._ignore), Presence(path), os.getpid()
-        session = capture.Session(path, run_id)
+        session = capture.Session(
+            path, run_id, packages=self._packages or os.environ.get(settings.PACKAGES, "").split(",")
+        )
         NvmlSampler(session.recorder)
         watch_host_memory(session.recorder)
         session.recorder.before_flush(WRITING, presence.refresh)
@@ -106,24 +109,31 @@ class Watch(contextlib.ContextDecorator):
 
 
 @overload
-def watch(out: Folder = None, *, run_id: str | None = None, ignore: Iterable[str] = ()) -> Watch: ...
+def watch(
+    out: Folder = None, *, run_id: str | None = None, ignore: Iterable[str] = (), packages: Iterable[str] = ()
+) -> Watch: ...
 @overload
 def watch(out: F) -> F: ...
-def watch(out: Any = None, *, run_id: str | None = None, ignore: Iterable[str] = ()) -> Any:
+def watch(
+    out: Any = None, *, run_id: str | None = None, ignore: Iterable[str] = (), packages: Iterable[str] = ()
+) -> Any:
     """Records a block, or a function that it decorates; then prints the verdict and writes the report.
 
     `out` is the run's folder, by default reports/<script>-<time>. Processes that give the same `run_id` share one
-    run; the ranks of one job do so by themselves. `ignore` names findings to leave out.
+    run; the ranks of one job do so by themselves. `ignore` names findings to leave out. `packages` names installed
+    packages that are your own code, so that findings point at their lines.
     """
-    return Watch(None, run_id, ignore)(out) if callable(out) else Watch(out, run_id, ignore)
+    return Watch(None, run_id, ignore, packages)(out) if callable(out) else Watch(out, run_id, ignore, packages)
 
 
-def start(out: Folder = None, *, run_id: str | None = None, ignore: Iterable[str] = ()) -> Run:
+def start(
+    out: Folder = None, *, run_id: str | None = None, ignore: Iterable[str] = (), packages: Iterable[str] = ()
+) -> Run:
     """Begins what watch() does, to end with stop() in another cell or function."""
     global _started
     if _started:
         raise GpuwatchError("gpuwatch.start() was already called: call gpuwatch.stop() first")
-    watching = Watch(out, run_id, ignore)
+    watching = Watch(out, run_id, ignore, packages)
     run, _started = watching.__enter__(), watching
     atexit.register(_stop_at_exit)
     return run

@@ -11,8 +11,10 @@ from gpuwatch.tracebacks import drop_own_frames
 class _Finder:
     """Adds a callback to the loader that the other finders choose."""
 
-    def __init__(self, name: str, callback: Callable[[ModuleType], object]) -> None:
-        self.name, self.callback = name, callback
+    def __init__(
+        self, name: str, callback: Callable[[ModuleType], object], before: Callable[[], object] | None
+    ) -> None:
+        self.name, self.callback, self.before = name, callback, before
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self.name:
@@ -25,6 +27,8 @@ class _Finder:
 
         def execute_and_call(module: ModuleType) -> None:
             vars(loader).pop("exec_module", None)
+            if self.before:
+                self.before()
             try:
                 execute(module)
             except BaseException as error:
@@ -44,9 +48,11 @@ class _Finder:
         return waiting
 
 
-def after_import(name: str, callback: Callable[[ModuleType], object]) -> Callable[[], object]:
+def after_import(
+    name: str, callback: Callable[[ModuleType], object], before: Callable[[], object] | None = None
+) -> Callable[[], object]:
     """Calls back with the module once it is imported, or now if it already is. Returns a function that cancels."""
-    finder = _Finder(name, callback)
+    finder = _Finder(name, callback, before)
     if name in sys.modules:
         callback(sys.modules[name])
     else:

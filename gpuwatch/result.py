@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -110,7 +111,8 @@ def load(
     """
     run = Run(Path(path).expanduser(), ignore, last=last)
     run._follows, run._window = False, window
-    if window and not 0 <= window[0] < window[1]:
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2 and all(isinstance(each, Real) for each in window)
+    if window is not None and not (is_pair and 0 <= window[0] < window[1]):
         raise GpuwatchError(f"window takes a start and a later end, in seconds, and not {window}")
     try:
         _ = run.diagnosis  # so that a bad path fails here

@@ -12,7 +12,7 @@ from gpuwatch.recording import sources
 
 LONG_SILENCE = 10.0
 # The verdict is valid without these, because they only add detail to a finding.
-_DETAILS = (sources.HOST_MEMORY, sources.EXCEPTION, sources.REPLICA_ERRORS)
+_DETAILS = (sources.HOST_MEMORY, sources.EXCEPTION, sources.REPLICA_ERRORS, sources.TRANSFERS)
 
 
 def blind_spots(run: MeasuredRun, failed_rules: dict[str, Exception]) -> list[str]:

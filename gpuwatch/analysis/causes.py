@@ -23,6 +23,7 @@ def _cause(id: str, colour: str, *activities: Activity) -> str:
 
 
 HOST_WORK = _cause("host-work", "rose", Activity.OTHER_PYTHON)
+GIL_CONTENTION = _cause("gil-contention", "rose")
 INPUT_STARVED = _cause("input-starved", "orange", Activity.DATA_LOADING)
 WORKER_RESPAWN = _cause("worker-respawn", "orange")
 CPU_LIMITED = _cause("cpu-limited", "orange")
@@ -40,3 +41,4 @@ UNEXPLAINED = _cause("unexplained", "grey")
 OTHER_GPU = _cause("other-gpu", "vermilion")
 
 CAUSE_OF = {activity: id for id, cause in IDLE_CAUSES.items() for activity in cause.activities}
+CODES = {id: number for number, id in enumerate(IDLE_CAUSES)}  # for arrays that hold a cause for each sample

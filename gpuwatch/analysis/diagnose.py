@@ -17,6 +17,7 @@ from gpuwatch.analysis.timing.phases import Phase
 from gpuwatch.analysis.views import flame_graph, gpu_rows, run_info, timeline
 from gpuwatch.analysis.views.headline import add_headline
 from gpuwatch.analysis.views.module_map import module_map
+from gpuwatch.analysis.views.outside_loop import outside_loop
 
 
 def diagnose(job: Job, ignore: Collection[str] = ()) -> Diagnosis:
@@ -56,6 +57,7 @@ def diagnose(job: Job, ignore: Collection[str] = ()) -> Diagnosis:
         layers=_layers(run),
         pace=find_pace(lead, job.world) if lead else None,
         host_time=flame_graph.host_time(lead) if lead and not run.ledgers else None,
+        outside_loop=outside_loop(lead) if lead else [],
         ranks=run_info.ranks(run),
         module_map=module_map(run, columns),
         timeline=timeline.timeline(run, edges),

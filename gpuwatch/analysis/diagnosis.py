@@ -91,6 +91,7 @@ class GpuSummary(Struct, kw_only=True):
     power_mean: float | None = None  # watts
     clock_mean: float | None = None  # MHz
     busy_share: float | None = None  # of steady training
+    loop_busy_share: float | None = None  # of steady training and evaluation together
     idle_by_cause: dict[str, float] | None = None  # with busy_share, adds up to 1
     ledger: dict[str, float] | None = None  # the whole run; adds up to 1
     status: str = ""  # a few words: "busy 91%", "idle 100%", "no work", "hidden"
@@ -161,6 +162,14 @@ class HostTime(Struct, kw_only=True):
     flame: FlameNode
 
 
+class PhaseTime(Struct):
+    """Start-up or the wind-down, with the lines that took most of it. Their shares are of this phase."""
+
+    phase: str
+    seconds: float
+    lines: list[HostLine]
+
+
 class Pace(Struct, kw_only=True):
     """Steady throughput."""
 
@@ -220,6 +229,7 @@ class Diagnosis(Struct, kw_only=True):
     steps: int = 0  # how far the run got
     pace: Pace | None = None
     host_time: HostTime | None = None  # only where no GPU's time was measured
+    outside_loop: list[PhaseTime] = []
     ranks: list[RankRow] = []
     module_map: ModuleMap = field(default_factory=ModuleMap)
     timeline: Timeline = field(default_factory=Timeline)

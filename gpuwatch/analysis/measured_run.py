@@ -10,6 +10,7 @@ from gpuwatch.analysis.recorded.job import Job
 from gpuwatch.analysis.recorded.process import Process
 from gpuwatch.analysis.timing.cpu_budget import Cores, find_cores
 from gpuwatch.analysis.timing.earlier import EarlierTime
+from gpuwatch.analysis.timing.gpu_waits import add_gpu_waits
 from gpuwatch.analysis.timing.hangs import find_hang
 from gpuwatch.analysis.timing.idle_time import idle_seconds
 from gpuwatch.analysis.timing.ledger import Ledger, make_ledger
@@ -41,9 +42,11 @@ class MeasuredRun:
             if samples.long_enough and (idle := idle_seconds(samples, gpu)) is not None:
                 sampled[gpu] = samples, idle
         ranks = {process: self.samples[process] for process in job.ranks.values()}
-        self.waits = find_waits(ranks, _idle_of_each_rank(sampled, self.samples))
+        idle_of_ranks = _idle_of_each_rank(sampled, self.samples)
+        self.waits = find_waits(ranks, idle_of_ranks)
+        add_gpu_waits(self.waits, ranks, idle_of_ranks)
         self.ledgers: dict[Gpu, Ledger] = {
-            gpu: make_ledger(gpu, each, idle, self.waits.waiting.get(each.process), self.cores(each.process))
+            gpu: make_ledger(gpu, each, idle, self.waits, self.cores(each.process))
             for gpu, (each, idle) in sampled.items()
         }
 

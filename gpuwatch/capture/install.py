@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from msgspec.structs import replace
 
+from gpuwatch.capture.close_look.schedule import CloseLook
 from gpuwatch.capture.core import internals
 from gpuwatch.capture.core.recorder import Recorder
 from gpuwatch.capture.cuda.allocator_stats import TensorMemory
@@ -58,17 +59,18 @@ class Sources:
 
         if internals.has_cuda() and not self._torch.rocm:
             self._start_cuda()
-        self._sampler = StackSampler(recorder, self._tree, self._contexts, self._queues)
+        self._close_look = CloseLook(recorder) if self._queues else None
+        self._sampler = StackSampler(recorder, self._tree, self._contexts, self._queues, self._close_look)
         cpu = self._guarded(sources.CPU_USE, CpuUse, recorder)
         self._guarded(sources.CPU_USE, BackgroundWork, recorder)
         self._guarded(sources.GARBAGE_COLLECTIONS, watch_collections, recorder)
-        self._steps = self._guarded(sources.STEPS, Steps, recorder, self._read_memory)
+        self._steps = self._guarded(sources.STEPS, Steps, recorder, self._this_thread_trains)
         if self._steps:
             self._steps.listeners.append(lambda *_: self._this_thread_trains(steps=True))
         self._loaders = self._guarded(sources.LOADERS, Loaders, recorder, cpu)
         self._start_modules(models_may_exist)
         if torch.distributed.is_available():
-            parts = recorder, self._wrappers, self._gradient_sync
+            parts = recorder, self._wrappers, self._gradient_sync, self._queues
             self._guarded(sources.COLLECTIVES, Collectives, *parts, self._joined_other_ranks)
         self._guarded(sources.COMPILATIONS, Compilations, recorder, self._compiler_in_use, self._sampler.speed_up)
         if self._hooks:
@@ -151,6 +153,8 @@ class Sources:
     def _compiler_in_use(self) -> None:
         if self._hooks:
             self._hooks.give_way_to_compiler()
+        if self._close_look and self._close_look.transfers:
+            self._close_look.transfers.give_up()
         self._gradient_sync.wrappers_are_visible = False
 
 

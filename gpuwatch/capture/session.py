@@ -6,12 +6,14 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuwatch.capture.core.clock import now
 from gpuwatch.capture.core.process_info import describe_process
 from gpuwatch.capture.core.recorder import Recorder
+from gpuwatch.capture.core.source_files import name_user_packages
 from gpuwatch.capture.host.child_signals import killed_children
 from gpuwatch.imports import after_import
 from gpuwatch.masking.text import mask_text
@@ -28,8 +30,11 @@ current: Session | None = None
 
 
 class Session:
-    def __init__(self, run: Path, run_id: str, virtual_gpus: int = 0, models_may_exist: bool = True) -> None:
+    def __init__(
+        self, run: Path, run_id: str, virtual_gpus: int = 0, models_may_exist: bool = True, packages: Iterable[str] = ()
+    ) -> None:
         global current
+        name_user_packages(filter(None, packages))
         self.recorder = Recorder(run, describe_process(run_id, "script", sys.orig_argv, virtual_gpus))
         self.sources: Sources | None = None
         self.joined = False  # by a watch() inside it

@@ -1,5 +1,6 @@
 """gpuwatch run"""
 
+import os
 from pathlib import Path
 from typing import Annotated, Optional
 
@@ -40,6 +41,14 @@ def run(
     stop_after: Annotated[
         Optional[str], typer.Option(metavar="TIME", help="End the job with SIGTERM after 60s, 5m or 1h, and report.")
     ] = None,
+    package: Annotated[
+        Optional[list[str]],
+        typer.Option(
+            metavar="NAME",
+            help="An installed package that is your own code. Repeat it, or use commas.",
+            show_default=False,
+        ),
+    ] = None,
     fail_on: FailOn = None,
     ignore: Ignore = None,
     open_report: Open = False,
@@ -53,6 +62,8 @@ def run(
     path, run_id = open_folder(out, run_id or settings.slurm_step(), short_name(command))
     if virtual_gpus:
         log(f"a dry run on {virtual_gpus} virtual {'GPU' if virtual_gpus == 1 else 'GPUs'}.")
+    if package:
+        os.environ[settings.PACKAGES] = ",".join(package)
     outcome = launch(command, path, run_id, virtual_gpus or 0, seconds, has_hung=lambda: _has_hung(path))
     if not outcome.is_last:
         log(f"the last launcher to end prints the result. Or run `gpuwatch report {relative_path(path)}`.")

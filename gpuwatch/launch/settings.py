@@ -8,6 +8,7 @@ RUN = "GPUWATCH_RUN"
 RUN_ID = "GPUWATCH_RUN_ID"
 VIRTUAL_GPUS = "GPUWATCH_VIRTUAL_GPUS"
 NOTES = "GPUWATCH_NOTES"
+PACKAGES = "GPUWATCH_PACKAGES"  # installed packages that are the user's own code, with commas between them
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 

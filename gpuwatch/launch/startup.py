@@ -65,7 +65,9 @@ def begin(models_may_exist: bool = True) -> None:
         if capture.current:  # the script's own watch() came before its `import torch`
             return
         run, run_id, virtual_gpus = (os.environ[n] for n in (settings.RUN, settings.RUN_ID, settings.VIRTUAL_GPUS))
-        session = capture.Session(Path(run), run_id, int(virtual_gpus), models_may_exist)
+        session = capture.Session(
+            Path(run), run_id, int(virtual_gpus), models_may_exist, os.environ.get(settings.PACKAGES, "").split(",")
+        )
     except Exception as error:
         why = f"{type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError):

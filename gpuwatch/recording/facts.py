@@ -113,6 +113,7 @@ class Frame(Fact, frozen=True):  # type: ignore[misc]  # msgspec allows this; da
     file: str
     line: int
     function: str
+    module: str = ""  # its `__name__`; older recordings lack it
     user: bool = False
     code: str = ""  # the expression being run
     whole_line: bool = False  # `code` is all of its line, as on Python 3.10
@@ -123,6 +124,28 @@ class Frame(Fact, frozen=True):  # type: ignore[misc]  # msgspec allows this; da
     def place(self) -> tuple[str, int]:
         """The same for all the expressions of one line."""
         return self.file, self.line
+
+
+class Operands(Fact):
+    """Where the data is that a stack's innermost expression works on, by the variables that it names."""
+
+    id: int  # the stack
+    device: Literal["gpu", "cpu", "none"] = "none"  # on which the expression computes
+    size: int = 0  # of its largest tensor, in bytes
+    on_both_sides: bool = False  # it names a GPU and the host, as a copy between them does
+    has_mask_index: bool = False  # it indexes with a boolean tensor, so the size of the result must be read back
+
+
+class Transfer(Fact):
+    """A place that moves data between the host and a GPU. The `transfers` table says how often and how much."""
+
+    id: int
+    stack: int
+    method: str  # of the tensor: "item", "__bool__", "to" and so on
+    to_host: bool
+    pinned: bool = False  # the tensor on the host
+    non_blocking: bool = False
+    repeats_source: bool = False  # it copied the same, unchanged tensor each time
 
 
 # Modules
@@ -186,6 +209,7 @@ class CallSite(Fact, tag="Site"):
     wrapper: int = NONE  # that it ran inside
     bypassed: int = NONE  # a wrapper that holds it, while it ran inside none
     dropped: bool = False  # that wrapper no longer existed
+    mean_input_size: float = 0.0  # in elements, over the observed calls of an outermost site
 
 
 class Handoff(Fact):
@@ -379,8 +403,17 @@ class Reductions(Fact):
     outside_bytes: int = 0  # of trained parameters that no DDP holds, in a process that has one
 
 
+class TimedCollective(Fact):
+    """A kind of wait in the `collective_times` table. Ranks number the waits of one kind alike."""
+
+    id: int
+    operation: str
+    group: str
+    ranks: str
+
+
 class AllReduceTiming(Fact, tag="Traffic"):
-    """DDP's own timing of one backward pass."""
+    """DDP's own timing of one backward pass. Only older recordings have it."""
 
     time: float
     seconds: float

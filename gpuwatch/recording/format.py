@@ -26,6 +26,11 @@ TABLES: dict[str, dict[str, str]] = {
     STACK_SAMPLES: {"time": "f", "late": "f", "stack": "i", "module": "i", "asked": "H", "empty": "H", "flags": "B"},
     "marks": {"time": "f", "series": "H", "count": "I"},
     "calls": {"time": "f", "site": "I", "count": "I", "work": "f"},
+    # The busiest other thread at the time of a stack sample, and the cores that it and the training thread used.
+    "threads": {"time": "f", "stack": "i", "cores": "e", "own_cores": "e"},
+    "transfers": {"time": "f", "transfer": "H", "count": "I", "bytes": "f", "seconds": "f"},
+    # `time` is when the wait ended on the GPU. Not all are timed, so each stands for `weight` of them.
+    "collective_times": {"time": "f", "kind": "H", "number": "I", "seconds": "f", "weight": "f", "stack": "i"},
     "collections": {"time": "f", "seconds": "f"},
     "cpu": {
         "time": "f",
@@ -62,8 +67,10 @@ UNKNOWN_REASONS = 0xFFFF
 
 # The bits of a sample's `flags`.
 ANOMALY_DETECTION = 1
-ANOTHER_THREAD_SAVES = 2
+ANOTHER_THREAD_SAVES = 2  # only in recordings that have no `threads` table
 DRIVER_BLOCKS = 4  # a query of the queue had not returned, so the script was blocked inside the driver
+COUNTING_TRANSFERS = 8
+AFTER_TRANSFER = 16  # a copy or a read had blocked the host within the last millisecond
 
 if TYPE_CHECKING:
     AnyFact = Fact

@@ -23,6 +23,10 @@ BATCH_CHECKSUMS = "sample indices"
 GARBAGE_COLLECTIONS = "garbage collections"
 CPU_USE = "CPU use"
 HOST_MEMORY = "the host's memory"
+OPERANDS = "the tensors that a line uses"
+TRANSFERS = "copies and reads of tensors"
+THREADS = "other threads"
+COLLECTIVE_TIMES = "the GPU's time in collectives"
 EXCEPTION = "the exception"
 
 WHERE_MODULES_RAN = (DAMAGED, MODULES, MODULE_COUNTS, WRAPPERS, DEVICES)

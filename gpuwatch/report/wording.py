@@ -4,6 +4,7 @@ from gpuwatch.analysis.diagnosis import Comparison, Crash, Diagnosis, Finding, G
 from gpuwatch.analysis.words import NOT_MEASURED, count, duration, how_it_ended, percent, size
 
 DRY_RUN = "Dry run: the GPUs were virtual."
+_LONG_PHASE_SECONDS = 10.0
 HOST_TIME_CAVEAT = "This is the training thread's time. It says nothing about a GPU."
 
 
@@ -45,9 +46,15 @@ def throughput(pace: Pace) -> str:
 
 def notes(diagnosis: Diagnosis) -> list[str]:
     """What qualifies the answer."""
+    long_phases = [
+        f"The {each.phase} took {duration(each.seconds)}, "
+        f"{percent(each.lines[0].share)} of it at {each.lines[0].label}."
+        for each in diagnosis.outside_loop
+        if each.seconds >= max(_LONG_PHASE_SECONDS, diagnosis.seconds / 10)
+    ]
     ignored = [f"Ignored: {', '.join(f'`{name}`' for name in diagnosis.ignored)}."] if diagnosis.ignored else []
     unjudged = diagnosis.unjudged[diagnosis.headline_quotes == "unjudged" :]
-    return unjudged + diagnosis.notes + ignored
+    return unjudged + diagnosis.notes + long_phases + ignored
 
 
 def crash_title(crash: Crash) -> str:

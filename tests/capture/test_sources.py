@@ -27,10 +27,11 @@ NEED_RANKS = (
     "ITERATOR_RESET",
     "NEXT_INDICES",
 )
+NEED_NCCL = ("AUTOGRAD_ENGINE",)  # tests/cuda/test_nccl.py renames it
 PRIVATE = [name for name, value in vars(internals).items() if isinstance(value, internals.Private)]
 
 
-@pytest.mark.parametrize("name", [name for name in PRIVATE if name not in OPTIONAL + NEED_RANKS])
+@pytest.mark.parametrize("name", [name for name in PRIVATE if name not in OPTIONAL + NEED_RANKS + NEED_NCCL])
 def test_a_renamed_name_costs_its_sources_and_the_claim_of_health(lab, name):
     run = lab.run(BOTH_GPUS, before="torch.version.cuda = '13.0'" + RENAME.format(name))
     diagnosis, tables = run.diagnosis, gpuwatch.load(run.path).tables

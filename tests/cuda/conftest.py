@@ -1,11 +1,13 @@
 """The tests of this folder need a CUDA build of torch, which runs on the simulated GPUs. `make test-cuda` runs them."""
 
 import os
+import textwrap
 
 import pytest
 
 import sim_gpu
 from support.lab import Lab
+from support.timed import START
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -17,3 +19,11 @@ def simulated_driver(tmp_path_factory):
 @pytest.fixture
 def lab(tmp_path):
     return Lab(tmp_path, simulated=True)
+
+
+@pytest.fixture
+def timed(lab):
+    def run(source, *args, machine=None, gpus=1, **options):
+        return lab.run(START + textwrap.dedent(source), *args, gpus=gpus, machine=machine, **options)
+
+    return run

@@ -77,17 +77,47 @@ def test_ranks_that_arrive_together_and_sit_in_a_collective(lab):
     )
 
 
-def test_traffic_that_compute_does_not_hide_by_ddps_own_timers(lab):
+def test_traffic_that_compute_does_not_hide(lab):
     source = """
     net = nn.parallel.DistributedDataParallel(mlp(4096).cuda()); optimizer = sgd(net)
     for _ in range(40):
         learn(optimizer, net(torch.rand(8192, 4096, device="cuda")))
         torch.cuda.synchronize()
     """
-    lab.run(script(source), ranks=2, env={"SIM_GPU_LINK_GBS": "2"}).only(
-        "communication-bound", says=["DDP's own timers"]
-    )
+    run = lab.run(script(source), ranks=2, env={"SIM_GPU_LINK_GBS": "2"})
+    run.only("communication-bound", ".backward()", ["DDP's all-reduce"])
+    assert [gpu.idle_by_cause["communication-bound"] > 0.5 for gpu in run.diagnosis.devices] == [True, True]
     assert lab.run(script(source), ranks=2).is_healthy()
+
+
+WAYS_TO_SYNC = {
+    "ddp": ("net = nn.parallel.DistributedDataParallel(net)", ""),
+    "fsdp2": ("from torch.distributed.fsdp import fully_shard; fully_shard(net[0]); fully_shard(net)", ""),
+    "fsdp": ("from torch.distributed.fsdp import FullyShardedDataParallel as F; net = F(net)", ""),
+    "all_reduce": ("", "for p in net.parameters(): dist.all_reduce(p.grad)"),
+    "async": ("", "for work in [dist.all_reduce(p.grad, async_op=True) for p in net.parameters()]: work.wait()"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_SYNC)
+def test_a_rank_with_larger_inputs_is_late_on_its_gpu_alone(lab, way):
+    wrap, reduce = WAYS_TO_SYNC[way]
+    source = f"""
+    net = mlp(2048).cuda()
+    {wrap}
+    optimizer, rows = sgd(net), torch.rand(32768 if RANK else 8192, 2048, device="cuda")
+    for _ in range(100):
+        optimizer.zero_grad()
+        loss = net(rows).square().mean()
+        loss.backward()
+        {reduce}
+        optimizer.step()
+        loss.item()
+    """
+    run = lab.run(script(source), ranks=2)
+    run.only("straggler", "net(rows)", ["for rank 1, whose inputs are 4.0 times as large"])
+    waiting, late = run.diagnosis.devices
+    assert (waiting.busy_share, late.busy_share) == (pytest.approx(0.25, abs=0.08), pytest.approx(0.95, abs=0.08))
 
 
 def test_a_host_that_is_late_with_its_gpu_full_holds_nobody_up(lab):
@@ -97,6 +127,13 @@ def test_a_host_that_is_late_with_its_gpu_full_holds_nobody_up(lab):
         step(0.1)
     """
     assert lab.run(script(source), ranks=2).is_healthy()
+
+
+def test_waits_that_cannot_be_timed_cost_the_claim_of_health_and_not_the_training(lab):
+    rename = "from gpuwatch.capture.core import internals; internals.AUTOGRAD_ENGINE.path += '_renamed'"
+    run = lab.run(script("for _ in range(60):\n    step(0.02)"), ranks=2, before=rename)
+    assert (run.codes, run.faults) == ([0, 0], [])
+    assert "_renamed`" in run.diagnosis.unjudged[0]
 
 
 def test_a_hot_gpu_is_measured_against_its_peer(lab):

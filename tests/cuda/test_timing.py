@@ -10,36 +10,6 @@ from support.machine import Machine, NvmlDevice
 
 pytestmark = pytest.mark.realtime
 
-START = """
-import functools
-from torch.cuda import synchronize as drain
-from support.kernels import kernel
-net = mlp().cuda(); optimizer = sgd(net)
-def step(seconds=0.02):
-    output = net(torch.rand(8, 8, device="cuda"))
-    kernel(seconds)
-    learn(optimizer, output)
-class Slow(torch.utils.data.Dataset):
-    def __init__(self, length, seconds, spin=False):
-        self.length, self.seconds, self.spin = length, seconds, spin
-    def __len__(self):
-        return self.length
-    def __getitem__(self, index):
-        end = time.time() + self.seconds
-        while self.spin and time.time() < end:
-            pass
-        time.sleep(max(end - time.time(), 0))  # the hot line
-        return index
-"""
-
-
-@pytest.fixture
-def timed(lab):
-    def run(source, *args, machine=None, gpus=1, **options):
-        return lab.run(START + textwrap.dedent(source), *args, gpus=gpus, machine=machine, **options)
-
-    return run
-
 
 def test_no_workers_and_the_diff_that_adds_them(lab, timed):
     run = timed("for batch in DataLoader(Slow(45, 0.05)):\n    step()", machine=Machine(cores=8))
@@ -150,17 +120,17 @@ def test_a_long_call_that_holds_the_gil_is_blamed_and_not_the_next_line(timed):
     timed(source).only("host-work", "product =")
 
 
-def test_a_host_that_loses_its_core_inside_torch_is_not_blamed_on_a_line(timed):
+def test_a_long_call_that_is_a_modules_forward_is_no_launch(timed):
     source = """
     import ctypes
     class Stalls(nn.Module):
-        forward = functools.partial(ctypes.PyDLL(None).usleep, 50_000)  # with the GIL held, as a thread with no core
+        forward = functools.partial(ctypes.PyDLL(None).usleep, 50_000)  # with the GIL held
     stalls = Stalls()
     for _ in range(60):
         step(0.01)
         stalls()
     """
-    timed(source).only("launch-bound")
+    timed(source).only("host-work", "stalls()")
 
 
 @pytest.mark.parametrize(
@@ -337,7 +307,7 @@ for epoch in range(3):
 
 def test_a_fault_in_evaluation_alone(timed):
     run = timed(EVALUATION, machine=Machine(cores=8))
-    run.only("input-starved", "for batch in", ["evaluation time"])
+    run.only("input-starved", "for batch in", ["100% was in evaluation"])
     gpu = run.diagnosis.devices[0]
     assert gpu.busy_share > 0.8
     assert gpu.ledger["evaluation"] > 0.25

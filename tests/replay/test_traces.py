@@ -80,7 +80,8 @@ def test_a_slow_dataset_is_told_in_full(diagnose):
         r"GPU 0 was idle 5\d% of the time, nearly all of it at slow_dataset.py:36 waiting for a DataLoader with no workers.",  # noqa: E501
         diagnosis.headline,
     )
-    assert any("slow_dataset.py:20" in line for line in diagnosis.findings[0].evidence)
+    # These samples all landed on line 20, where the GIL was released. The time goes into the two lines before it.
+    assert not any("slow_dataset.py:20" in line for line in diagnosis.findings[0].evidence)
     loop = diagnosis.groups[0].idle_flame.children[0]
     assert (loop.label, loop.cause) == ("<module> (slow_dataset.py:36)", "input-starved")
 

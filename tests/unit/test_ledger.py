@@ -6,6 +6,7 @@ import pytest
 from gpuwatch.analysis.diagnose import diagnose
 from gpuwatch.analysis.recorded.job import Job
 from gpuwatch.analysis.timing.ledger import make_ledger
+from gpuwatch.analysis.timing.rank_waits import Waits
 from gpuwatch.recording import facts
 from gpuwatch.recording.format import ANOMALY_DETECTION, ANOTHER_THREAD_SAVES
 from support import builder as loop
@@ -87,7 +88,7 @@ def test_waiting_for_other_ranks_comes_out_of_busy_and_idle_time_alike():
     run = Builder().train(10, loop.LOGGING, 0.5).measure()
     (alone,) = run.ledgers.values()
     waiting = np.float32(0.25) * alone.samples.seconds
-    ledger = make_ledger(alone.gpu, alone.samples, alone.idle, waiting, run.cores(run.lead))
+    ledger = make_ledger(alone.gpu, alone.samples, alone.idle, Waits({run.lead: waiting}), run.cores(run.lead))
     assert ledger.shares == pytest.approx({"busy": 0.375, "host-work": 0.375, "waiting-on-peers": 0.25})
 
 

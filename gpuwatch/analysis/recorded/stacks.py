@@ -1,5 +1,8 @@
 """A process's stacks. Each is known by the number of its innermost node in a tree of frames."""
 
+import re
+from functools import lru_cache
+
 from gpuwatch.analysis.diagnosis import Location
 from gpuwatch.analysis.recorded.source_file import UserCode
 from gpuwatch.recording.contents import Table
@@ -40,3 +43,19 @@ class Stacks:
     def locate(self, *nodes: int) -> Location | None:
         """The user's innermost line, in the first of these stacks that has one."""
         return self._code.location_of(next(filter(None, map(self.user_frame, nodes)), None))
+
+
+def module_of(frame: Frame) -> str:
+    """The name of the frame's Python module, such as "torch.optim.adam"."""
+    return frame.module or _module_by_path(frame.file)
+
+
+@lru_cache(maxsize=4096)
+def _module_by_path(file: str) -> str:
+    """Older recordings have only the path. The folders above the one that holds the packages say nothing."""
+    path = re.sub(r".*(-packages|/python3[\d.]*|/Lib)/", "", file.replace("\\", "/"))
+    return (
+        "torch._inductor"
+        if "/torchinductor_" in path
+        else path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    )

@@ -12,6 +12,7 @@ from gpuwatch.analysis.diagnosis import Finding, Location
 from gpuwatch.analysis.gpus.gpu import Gpu, titles
 from gpuwatch.analysis.measured_run import MeasuredRun
 from gpuwatch.analysis.recorded.process import Process
+from gpuwatch.analysis.recorded.stacks import module_of
 from gpuwatch.analysis.rules import thresholds
 from gpuwatch.analysis.rules.helpers import ids, quote_line
 from gpuwatch.analysis.timing.ledger import Ledger
@@ -74,22 +75,46 @@ class Stall:
     def _lines(self) -> list[tuple[Frame, float]]:
         return self.samples.hot_lines(self.weights, self.samples.calling_frame)
 
-    @property
+    @cached_property
     def frame(self) -> Frame | None:
-        """The user's hottest line."""
-        return self._lines[0][0] if self._lines else None
+        """The user's hottest line. If the time is spread over many lines, the innermost call that has most of it."""
+        half, totals = self.weights.sum() / 2, dict[tuple[str, int], tuple[float, int, Frame]]()
+        if not self._lines or self._lines[0][1] > half:
+            return self._lines[0][0] if self._lines else None
+        for stack, seconds in self.samples.by_stack(self.weights).items():
+            callers = {frame.place: frame for frame in self.process.stacks.user_frames(stack)}
+            for depth, (place, frame) in enumerate(callers.items()):
+                if place not in self.samples.loops.working_lines:
+                    totals[place] = totals.get(place, (0.0,))[0] + seconds, depth, frame
+        calls = [(depth, frame) for seconds, depth, frame in totals.values() if seconds > half]
+        return max(calls, key=lambda pair: pair[0])[1] if calls else self._lines[0][0]
 
     @property
     def location(self) -> Location | None:
         return self.process.code.location_of(self.frame)
 
+    def other_thread(self) -> tuple[Frame | None, str] | None:
+        """The line of the thread that the training thread mostly waited for, and a sentence about it."""
+        threads = self.samples.threads
+        if self.share_in(rows := threads.awaited | threads.holds_gil) <= 0.5:
+            return None
+        line, stack = threads.busiest(self.weights * rows)
+        if not stack:
+            return None
+        target = next(
+            (f for f in stack if f.user or not module_of(f).startswith(("threading", "concurrent"))), stack[-1]
+        )
+        cores = words.percent(float(np.average(threads.cores[rows].astype(float), weights=self.weights[rows])))
+        place = f"at {quote_line(self.process, line)}" if line else f"in `{module_of(stack[-1])}`"
+        return line, f"The thread that runs `{target.function}` used {cores} of a core in that time, mostly {place}."
+
     def other_lines(self) -> list[str]:
         """A sentence for each other line that matters."""
-        shares = ((frame, seconds / self.weights.sum()) for frame, seconds in self._lines[1:4])
+        shares = ((frame, seconds / self.weights.sum()) for frame, seconds in self._lines[:4])
         return [
             f"{words.percent(share)} of that was at {quote_line(self.process, frame)}."
             for frame, share in shares
-            if share >= _WORTH_LISTING
+            if share >= _WORTH_LISTING and not (self.frame and frame.place == self.frame.place)
         ]
 
     def finding(
@@ -100,6 +125,7 @@ class Stall:
         location: Location | None = None,
         at_the_line: bool = True,
         most_speedup: float = math.inf,
+        numbers: dict[str, float] | None = None,
         **details: Any,
     ) -> Finding:
         """`doing` ends the title, as in "waiting for data". The location is by default the hottest line."""
@@ -120,6 +146,7 @@ class Stall:
                 "idle_seconds": self.scope.share * self.seconds,
                 "seconds": self.seconds,
                 "steps": self.steps,
+                **(numbers or {}),
             },
             **details,
         )
@@ -134,31 +161,37 @@ class Stall:
     def _cost(self) -> str:
         lost = self.scope.share * self.seconds
         amount = f"{words.duration(lost)} in all"
-        if self.steps:
+        if self.steps and not self.scope.in_evaluation:
             amount += f", {words.duration(lost / self.steps)} of each {words.duration(self.seconds / self.steps)} step"
         share = f"{words.percent(self.scope.share)} of {self.scope.phrase}"
-        return f"This cost {self.ledger.gpu.title} {share}: {amount}."
+        evaluating = self.share_in(self.samples.evaluating) * self.samples.steady[self.scope.rows].any()
+        part = f" Of that, {words.percent(evaluating)} was in evaluation." if evaluating >= _WORTH_LISTING else ""
+        return f"This cost {self.ledger.gpu.title} {share}: {amount}.{part}"
 
 
-def find_stall(run: MeasuredRun, cause: str, occasions: int = 2) -> Stall | None:
+def find_stall(run: MeasuredRun, cause: str, occasions: int = 2, least: float = thresholds.IDLE_SHARE) -> Stall | None:
     ledgers = [ledger for ledger in run.ledgers.values() if cause in ledger.present_causes]
-    scopes = {each: scope for each in ledgers if (scope := find_scope(each.samples, each.seconds_in(cause), occasions))}
+    scopes = {
+        each: scope for each in ledgers if (scope := find_scope(each.samples, each.seconds_in(cause), occasions, least))
+    }
     if not scopes:
         return None
     worst = max(scopes, key=lambda ledger: scopes[ledger].gain_share)
     return Stall(cause, worst, scopes[worst], [ledger.gpu for ledger in scopes])
 
 
-def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | None:
-    """Tries the later part of training (for a fault that begins late), then all steady training, then evaluation."""
-    seconds, steady, evaluation = samples.seconds, samples.steady, samples.evaluating
+def find_scope(
+    samples: Samples, lost: np.ndarray, occasions: int, least: float = thresholds.IDLE_SHARE
+) -> Scope | None:
+    """Tries the later part of the loop (for a fault that begins late), then all of it, then its steps or evaluation."""
+    seconds, loop, steady, evaluation = samples.seconds, samples.in_loop, samples.steady, samples.evaluating
 
     def share(rows: np.ndarray) -> float:
         return float(lost[rows].sum(dtype=np.float64) / max(seconds[rows].sum(dtype=np.float64), 1e-9))
 
     def is_notable(rows: np.ndarray, least: float, times: int) -> bool:
         part, count = share(rows), int(rows.sum())
-        if part < least or count < thresholds.FEWEST_SAMPLES:
+        if part < least or count < thresholds.FEWEST_SAMPLES / np.clip(seconds[rows].sum(), 1, 3):
             return False
         # The share is estimated from samples, so it must be clearly larger than the sampling error.
         sure = part - 2 * math.sqrt(max(part * (1 - part), 0) / count) >= least / 2
@@ -167,20 +200,25 @@ def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | No
 
     if not lost.any():
         return None
-    excess = np.cumsum(((lost - thresholds.IDLE_SHARE * seconds) * steady)[::-1], dtype=np.float64)[::-1]
+    excess = np.cumsum(((lost - least * seconds) * loop)[::-1], dtype=np.float64)[::-1]
     onset = int(excess.argmax())
-    late = steady & (np.arange(len(steady)) >= onset)
+    late = loop & (np.arange(len(loop)) >= onset)
+    evaluation_share = float(seconds[evaluation].sum() / max(seconds[loop].sum(), 1e-9))
+    with_evaluation = evaluation_share >= thresholds.IDLE_SHARE_OF_THE_WHOLE
     begins_late = (
         excess[onset] > 0
-        and min(seconds[late].sum(), seconds[steady & ~late].sum()) >= thresholds.SHORTEST_PART_SECONDS
-        and share(steady & ~late) < thresholds.IDLE_SHARE / 2
+        and min(seconds[late].sum(), seconds[loop & ~late].sum()) >= thresholds.SHORTEST_PART_SECONDS
+        and share(loop & ~late) < thresholds.IDLE_SHARE / 2
+        and lost[evaluation].sum() < lost[late].sum() / 2
         and is_notable(late, thresholds.IDLE_SHARE_OF_A_PART, occasions + 3)
     )
     if begins_late:
         return Scope(late, share(late), f"the time from {words.duration(samples.time[onset])} on", share(late))
-    if is_notable(steady, thresholds.IDLE_SHARE, occasions) and not _is_only_warm_up(samples, lost):
-        return Scope(steady, share(steady), "the time", share(steady))
-    overall = share(evaluation) * float(seconds[evaluation].sum() / seconds[samples.in_loop].sum())
+    if is_notable(loop, least, occasions) and not _is_only_warm_up(samples, lost):
+        return Scope(loop, share(loop), "the time", share(loop), with_evaluation)
+    if is_notable(steady, least, occasions) and not _is_only_warm_up(samples, lost * steady):
+        return Scope(steady, share(steady), "the time outside evaluation", share(steady))
+    overall = share(evaluation) * evaluation_share
     if overall >= thresholds.IDLE_SHARE_OF_THE_WHOLE and is_notable(
         evaluation, thresholds.IDLE_SHARE_OF_A_PART, occasions
     ):
@@ -190,6 +228,6 @@ def find_scope(samples: Samples, lost: np.ndarray, occasions: int) -> Scope | No
 
 def _is_only_warm_up(samples: Samples, lost: np.ndarray) -> bool:
     """Autotuning and caches can take a few steps beyond start-up, which is a large part of a short run."""
-    elapsed, lost = np.cumsum(samples.seconds[samples.steady], dtype=np.float64), lost[samples.steady]
+    elapsed, lost = np.cumsum(samples.seconds[samples.in_loop], dtype=np.float64), lost[samples.in_loop]
     warming_up = elapsed <= min(thresholds.WARM_UP_SHARE * elapsed[-1], thresholds.WARM_UP_SECONDS)
     return bool(lost[~warming_up].sum() < lost.sum() / 5)

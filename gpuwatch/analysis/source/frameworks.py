@@ -1,9 +1,9 @@
 """The frameworks that can own the training loop, each with the advice that is particular to it."""
 
-import re
 from typing import NamedTuple
 
 from gpuwatch.analysis.recorded.process import Process
+from gpuwatch.analysis.recorded.stacks import module_of
 from gpuwatch.analysis.source import syntax
 from gpuwatch.recording.facts import Frame
 
@@ -11,13 +11,14 @@ from gpuwatch.recording.facts import Frame
 class Framework(NamedTuple):
     """The defaults are for a loop in plain PyTorch."""
 
-    files: str = ""  # a pattern for the library files that show it to be in use
+    modules: tuple[str, ...] = ()  # a stack in one of these shows that it is in use
     settings_calls: tuple[str, ...] = ()  # where the user configures it
     loader_prefix: str = ""  # if DataLoader's settings are made in that call, their names start with this
     gpu_count_setting: str = ""
     batch_size: str = "the batch size"
     save_setting: str = ""
     compile: str = 'torch.compile(model, mode="reduce-overhead")'
+    copy_without_blocking: str = "copy with `non_blocking=True`"
     is_always_distributed: bool = False
     use_gpus: str = ""
     use_gpus_in_notebook: str = (
@@ -39,19 +40,21 @@ PLAIN = Framework(
     use_gpus_in_notebook="Wrap the model with `model = nn.DataParallel(model)`, call that, and grow the batch to match."
 )
 TRAINER = Framework(
-    files=r"[/\\]transformers[/\\]trainer\.py",
+    modules=("transformers.trainer",),
     settings_calls=("TrainingArguments",),
     loader_prefix="dataloader_",
     batch_size="`per_device_train_batch_size`",
-    save_setting=" (`save_steps`)",
+    save_setting=' (`save_strategy="steps"` with `save_steps`, or `save_strategy="epoch"`)',
     compile="torch_compile=True",
+    copy_without_blocking='pass `accelerator_config={"non_blocking": True}` to the TrainingArguments',
     use_gpus=f"{_TORCHRUN}.",
     move_to_gpu="Remove `use_cpu=True` (or `no_cuda=True`) from the TrainingArguments.",
 )
 LIGHTNING = Framework(
-    files=r"[/\\](lightning|pytorch_lightning|lightning_fabric)[/\\]",
+    modules=("lightning", "pytorch_lightning", "lightning_fabric"),
     settings_calls=("Trainer", "Fabric"),
     gpu_count_setting="devices",
+    copy_without_blocking="let Lightning move the batch, which it does without blocking",
     save_setting=" (`ModelCheckpoint(every_n_train_steps=...)`)",
     use_gpus='Pass `devices={gpus}, strategy="ddp"` to Lightning\'s Trainer.',
     use_gpus_in_notebook='Pass `devices={gpus}, strategy="ddp_notebook"` to Lightning\'s Trainer.',
@@ -59,8 +62,9 @@ LIGHTNING = Framework(
     split_data="Leave Lightning's `use_distributed_sampler=True`, or give the DataLoader a `DistributedSampler`.",
 )
 ACCELERATE = Framework(
-    files=r"[/\\]accelerate[/\\](accelerator|optimizer|data_loader)\.py",
+    modules=("accelerate.accelerator", "accelerate.optimizer", "accelerate.data_loader"),
     settings_calls=("Accelerator",),
+    copy_without_blocking="pass `dataloader_config=DataLoaderConfiguration(non_blocking=True)` to the Accelerator",
     is_always_distributed=True,
     use_gpus="Start the script with `accelerate launch --multi_gpu --num_processes {gpus}`.",
     move_to_gpu="Pass the model through `accelerator.prepare()`, and do not ask for `cpu=True`.",
@@ -70,8 +74,9 @@ ACCELERATE = Framework(
 
 
 def framework_of(process: Process) -> Framework:
-    files = "\n".join({frame.file for frame in process.facts.all(Frame) if not frame.user})
-    return next((each for each in (TRAINER, LIGHTNING, ACCELERATE) if re.search(each.files, files)), PLAIN)
+    modules = {module_of(frame) for frame in process.facts.all(Frame) if not frame.user}
+    modules |= {module.partition(".")[0] for module in modules}
+    return next((each for each in (TRAINER, LIGHTNING, ACCELERATE) if modules.intersection(each.modules)), PLAIN)
 
 
 def settings_call(process: Process) -> syntax.SourceNode | None:

@@ -1,4 +1,8 @@
-"""Works out from a stack what the host was doing."""
+"""Works out from a stack what the host was doing.
+
+Libraries are known by their modules' names. What a line of other code does is known from a close look at its tensors.
+Only where a recording has no such look does the text of the line decide.
+"""
 
 import ast
 import re
@@ -6,7 +10,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
 
-from gpuwatch.recording.facts import Frame
+from gpuwatch.analysis.recorded.stacks import module_of
+from gpuwatch.recording.facts import Frame, Operands
 
 
 class Activity(IntEnum):
@@ -28,42 +33,46 @@ class Activity(IntEnum):
         return "other Python" if self == Activity.OTHER_PYTHON else self.name.lower().replace("_", " ")
 
 
+GIL_HELD = 0.0035  # Python hands the GIL over after 5 ms, so a sample this late found it in use
 A = Activity
 LAUNCHING = (A.FORWARD, A.BACKWARD, A.OPTIMIZER, A.FRAMEWORK)
-_INCLUDES_ITS_CALLEES = (A.COMPILING, A.DATA_LOADING, A.SAVING, A.COMMUNICATION)
+INCLUDES_ITS_CALLEES = (A.COMPILING, A.DATA_LOADING, A.SAVING, A.COMMUNICATION)
 
-# Library frames, as "path:function". The first match counts.
+# Library frames, as "module:function". The first match counts.
 _LIBRARY = [
     (re.compile(pattern), activity)
     for pattern, activity in (
-        (r"torch/_dynamo/convert_frame|torch/_inductor/(compile_fx|codecache|async_compile)", A.COMPILING),
-        (r"torch/_inductor/cudagraph_trees.py:(\w+\.)?(record_function|run_eager)$", A.COMPILING),
-        (r"torch/utils/data/|/torchdata/|/webdataset/|/utilities/combined_loader|/loops/fetchers", A.DATA_LOADING),
-        (r"torch/serialization.py:_?(legacy_)?save|/safetensors/.*:save|torch/distributed/checkpoint/", A.SAVING),
-        (r":(\w+\.)?_?(save_checkpoint|save_pretrained|save_state|save_model)$", A.SAVING),
-        (r"torch/distributed/distributed_c10d|parallel/distributed.py:.*(_sync_|_broadcast_)", A.COMMUNICATION),
+        (r"torch\.(_dynamo\.convert_frame|_inductor\.(compile_fx|codecache|async_compile))", A.COMPILING),
+        (r"torch\._inductor\.cudagraph_trees:(\w+\.)?(record_function|run_eager)$", A.COMPILING),
+        (r"torch\.utils\.data\b|torchdata\b|webdataset\b|.*lightning.*\.(combined_loader|fetchers):", A.DATA_LOADING),
+        (r"(queue|multiprocessing\.queues):(\w*Queue\.)?get$", A.DATA_LOADING),
+        (r"torch\.serialization:_?(legacy_)?save|safetensors\b.*:save|torch\.distributed\.checkpoint\b", A.SAVING),
+        (r".*:(\w+\.)?_?(save_checkpoint|save_pretrained|save_state|save_model)$", A.SAVING),
         (
-            r"torch/_tensor_str|torch/_tensor.py:.*__(format|array|contains)__|torch/cuda/.*synchronize",
-            A.READING_VALUES,
+            r"torch\.distributed\.distributed_c10d:|torch\.nn\.parallel\.distributed:.*_(sync|broadcast)_",
+            A.COMMUNICATION,
         ),
-        (r"nn/modules/module.py:(Module\.)?_apply|:send_to_device|:move_data_to_device", A.COPYING),
-        (r"torch/autograd/(__init__|graph).py:(backward|grad|_engine_run_backward)", A.BACKWARD),
-        (r"torch/optim/|torch/nn/utils/clip_grad|torch/amp/grad_scaler", A.OPTIMIZER),
-        (r"nn/modules/module.py:.*_call_impl|torch/nn/parallel/|torch/_inductor/|/torchinductor_", A.FORWARD),
+        (r"torch\.(_tensor_str:|_tensor:.*__(format|array|contains)__|cuda\b.*synchronize)", A.READING_VALUES),
+        (r"torch\.nn\.modules\.module:(Module\.)?_apply|.*:(send_to_device|move_data_to_device)", A.COPYING),
+        (r"torch\.autograd(\.graph)?:(backward|grad|_engine_run_backward)", A.BACKWARD),
+        (r"torch\.(optim\b|nn\.utils\.clip_grad|amp\.grad_scaler)", A.OPTIMIZER),
+        (r"torch\.(nn\.modules\.module:.*_call_impl|nn\.parallel\b|_inductor\b)", A.FORWARD),
     )
 ]
 # Parts of torch that launch no kernels for the model.
 _HOUSEKEEPING = re.compile(
-    r"torch/(serialization|hub|cuda/memory|accelerator/memory).py|torch/(profiler|onnx|utils/tensorboard)/|state_dict$"
+    r"torch\.(serialization|hub|cuda\.memory|accelerator\.memory|profiler|onnx|utils\.tensorboard)\b|.*state_dict$"
 )
 _HOST_LIBRARIES = re.compile(
-    r"/(numpy|scipy|sklearn|pandas|matplotlib|PIL|cv2|wandb|tensorboardX?|mlflow|tqdm|logging|json|requests)/"
+    r"(numpy|scipy|sklearn|pandas|matplotlib|PIL|cv2|wandb|tensorboardX?|mlflow|tqdm|logging|json|requests)\b"
 )
 _FRAMEWORKS = re.compile(
-    r"/(transformers|accelerate|lightning|pytorch_lightning|lightning_fabric|lightning_utilities)/"
+    r"(transformers|accelerate|lightning|pytorch_lightning|lightning_fabric|lightning_utilities)\b"
 )
 _HOST_CALL = re.compile(r"(np|numpy|scipy|cv2|time|os|json|math|re|random|gc)\.|(print|sleep|sorted|open)$")
 _READS = re.compile(r".*\.(item|tolist|numpy|nonzero|unique|masked_select|synchronize|equal|allclose)$")
+_SYNCS = re.compile(r".*\.(item|tolist|nonzero|argwhere|unique\w*|masked_select|bincount|synchronize|equal|allclose)$")
+_WHERE_IS_TRUE = re.compile(r"^torch\.where\([^,]*\)$")  # with one argument, it is nonzero()
 _CONVERTS = re.compile(r"(float|int|bool)$")
 _COPIES = re.compile(r".*\.(to|cuda|cpu|copy_|type_as)$")
 _TENSOR_CALL = re.compile(
@@ -73,25 +82,34 @@ _TENSOR_CALL = re.compile(
 )
 
 
-def classify(stack: Sequence[Frame]) -> tuple[Activity, Activity]:
+def classify(stack: Sequence[Frame], operands: Operands | None = None) -> tuple[Activity, Activity]:
     """Returns two activities: one for a sample that came on time, and one for a sample that waited for the GIL.
 
     Tensor operations release the GIL and pure Python does not, which tells `float(loss)` from `float("1")`.
     """
     inside, user_code_below = None, False
     for frame in stack:
-        activity = None if frame.user else _library_activity(frame.file, frame.function)
-        if activity in _INCLUDES_ITS_CALLEES or activity in (A.READING_VALUES, A.COPYING):
+        activity = None if frame.user else _library_activity(module_of(frame), frame.function)
+        if (
+            activity in (A.READING_VALUES, A.COPYING)
+            and operands
+            and operands.device == "cpu"
+            and not operands.on_both_sides
+        ):
+            return A.OTHER_PYTHON, A.OTHER_PYTHON
+        if activity in INCLUDES_ITS_CALLEES or activity in (A.READING_VALUES, A.COPYING):
             return activity, activity
         inside, user_code_below = (activity, False) if activity else (inside, user_code_below or frame.user)
-    if not stack or any(not frame.user and _is_housekeeping(frame.file, frame.function) for frame in stack):
+    if not stack or any(not frame.user and _is_housekeeping(module_of(frame), frame.function) for frame in stack):
         return A.OTHER_PYTHON, A.OTHER_PYTHON
-    if inside == A.OPTIMIZER and user_code_below and _FRAMEWORKS.search(" ".join(_path(f.file) for f in stack)):
+    if inside == A.OPTIMIZER and user_code_below and any(not f.user and _FRAMEWORKS.match(module_of(f)) for f in stack):
         inside = None  # Lightning runs the user's whole step as the optimizer's closure
     leaf = stack[-1]
+    if operands:
+        return _classify_by_operands(leaf, inside, operands)
     if leaf.function.endswith("Tensor.__iter__") and len(stack) > 1:
         leaf = stack[-2]
-    return _classify_leaf(leaf, inside)
+    return _classify_by_text(leaf, inside)
 
 
 def calling_frame(stack: Sequence[Frame]) -> Frame | None:
@@ -100,7 +118,7 @@ def calling_frame(stack: Sequence[Frame]) -> Frame | None:
     for frame in stack:
         if frame.user:
             found = frame
-        elif _library_activity(frame.file, frame.function) in _INCLUDES_ITS_CALLEES:
+        elif _library_activity(module_of(frame), frame.function) in INCLUDES_ITS_CALLEES:
             break
     return found
 
@@ -110,24 +128,68 @@ def copies_to_host(frame: Frame) -> bool:
 
 
 def runs_the_model(stack: Sequence[Frame]) -> bool:
-    return any(not frame.user and _library_activity(frame.file, frame.function) in LAUNCHING for frame in stack)
+    return any(not frame.user and _library_activity(module_of(frame), frame.function) in LAUNCHING for frame in stack)
 
 
-@lru_cache(maxsize=65536)
-def _classify_leaf(leaf: Frame, inside: Activity | None) -> tuple[Activity, Activity]:
-    path, called = _path(leaf.file), _called(leaf.code, leaf.whole_line)
+def _classify_by_operands(leaf: Frame, inside: Activity | None, operands: Operands) -> tuple[Activity, Activity]:
+    called, module = _called(leaf.code, leaf.whole_line), "" if leaf.user else module_of(leaf)
 
     def calls(pattern: re.Pattern[str]) -> bool:
         return any(map(pattern.match, called))
 
-    if not leaf.user and _HOST_LIBRARIES.search(path):
+    on_gpu = operands.device == "gpu"
+    if operands.on_both_sides and any(name.endswith("tensor") for name in called):
+        return A.COPYING, A.OTHER_PYTHON  # while it converts a list, it holds the GIL
+    if (operands.on_both_sides and calls(_COPIES)) or any(name.endswith(".pin_memory") for name in called):
+        activity = A.COPYING
+    elif on_gpu and (
+        calls(_SYNCS)
+        or _WHERE_IS_TRUE.search(leaf.code)
+        or calls(_CONVERTS)
+        or leaf.tests_truth
+        or operands.has_mask_index
+    ):
+        activity = A.READING_VALUES
+    elif on_gpu:
+        activity = inside or A.FORWARD
+    elif _HOST_LIBRARIES.match(module) or (operands.device == "cpu" and inside != A.OPTIMIZER):
+        activity = A.OTHER_PYTHON
+    else:
+        activity = inside or _library_default(module)
+    return activity, activity
+
+
+def _library_default(module: str) -> Activity:
+    return A.FORWARD if is_torch(module) else A.FRAMEWORK if _FRAMEWORKS.match(module) else A.OTHER_PYTHON
+
+
+def is_in_data_loader(stack: Sequence[Frame]) -> bool:
+    return any(not frame.user and module_of(frame).startswith("torch.utils.data.dataloader") for frame in stack)
+
+
+def runs_the_loop(module: str) -> bool:
+    return is_torch(module) or bool(_FRAMEWORKS.match(module))
+
+
+def is_torch(module: str) -> bool:
+    return module.partition(".")[0] == "torch"
+
+
+@lru_cache(maxsize=65536)
+def _classify_by_text(leaf: Frame, inside: Activity | None) -> tuple[Activity, Activity]:
+    module, called = module_of(leaf), _called(leaf.code, leaf.whole_line)
+
+    def calls(pattern: re.Pattern[str]) -> bool:
+        return any(map(pattern.match, called))
+
+    if not leaf.user and _HOST_LIBRARIES.match(module):
         return A.OTHER_PYTHON, A.OTHER_PYTHON
     if calls(_READS):
         return A.READING_VALUES, A.READING_VALUES
     if calls(_COPIES) or (any(name.endswith("tensor") for name in called) and "device" in leaf.code):
         return A.COPYING, A.COPYING
     if not leaf.user:
-        known = A.FORWARD if "/torch/" in path else A.FRAMEWORK if _FRAMEWORKS.search(path) else A.OTHER_PYTHON
+        known = _library_default(module)
         return inside or known, inside or known
     if leaf.tests_truth or calls(_CONVERTS):
         return A.READING_VALUES, A.OTHER_PYTHON
@@ -137,20 +199,17 @@ def _classify_leaf(leaf: Frame, inside: Activity | None) -> tuple[Activity, Acti
 
 
 @lru_cache(maxsize=65536)
-def _library_activity(file: str, function: str) -> Activity | None:
-    place = f"{_path(file)}:{function}"
-    return next((activity for pattern, activity in _LIBRARY if pattern.search(place)), None)
+def _library_activity(module: str, function: str) -> Activity | None:
+    place = f"{module}:{function}"
+    return next((activity for pattern, activity in _LIBRARY if pattern.match(place)), None)
 
 
 @lru_cache(maxsize=65536)
-def _is_housekeeping(file: str, function: str) -> bool:
-    return bool(_HOUSEKEEPING.search(f"{_path(file)}:{function}"))
+def _is_housekeeping(module: str, function: str) -> bool:
+    return bool(_HOUSEKEEPING.match(f"{module}:{function}"))
 
 
-def _path(file: str) -> str:
-    return "/" + file.replace("\\", "/")
-
-
+@lru_cache(maxsize=65536)
 def _called(code: str, whole_line: bool) -> list[str]:
     """The name being called; for a whole line, every name that it calls."""
     if not whole_line:

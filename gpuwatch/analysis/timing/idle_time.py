@@ -8,9 +8,9 @@ operations. So the queue gives a lower and an upper limit, and NVML chooses the 
 import numpy as np
 
 from gpuwatch.analysis.gpus.gpu import Gpu
-from gpuwatch.analysis.timing.activities import LAUNCHING, Activity
+from gpuwatch.analysis.timing.activities import GIL_HELD, LAUNCHING, Activity
 from gpuwatch.analysis.timing.phases import Phase
-from gpuwatch.analysis.timing.samples import GIL_HELD, Samples
+from gpuwatch.analysis.timing.samples import Samples
 from gpuwatch.recording.sources import QUEUE
 
 _BLOCK_SECONDS = 20.0
@@ -22,11 +22,11 @@ def idle_seconds(samples: Samples, gpu: Gpu) -> np.ndarray | None:
     """None if this GPU's queue was not sampled, or if it was always empty and NVML cannot be used instead."""
     index = gpu.seen_by[samples.process]
     asked, empty, seconds = samples.queue_checked(index), samples.queue_empty(index), samples.seconds
-    if QUEUE in samples.process.failures or not asked.any() or asked[samples.steady].sum() < samples.steady.sum() / 2:
+    if QUEUE in samples.process.failures or not asked.any() or asked[samples.in_loop].sum() < samples.in_loop.sum() / 2:
         return None
     idle = seconds * empty
     if gpu.others_work:  # NVML also counts the work of the other processes
-        return idle if (asked & ~empty)[samples.steady].mean() >= _NEVER_FILLS else None
+        return idle if (asked & ~empty)[samples.in_loop].mean() >= _NEVER_FILLS else None
 
     blocks = (samples.time // _BLOCK_SECONDS).astype(np.int64).clip(0) * len(Phase) + samples.phase
 
@@ -40,6 +40,8 @@ def idle_seconds(samples: Samples, gpu: Gpu) -> np.ndarray | None:
     length, by_queue = total(seconds), total(idle)
     by_nvml = np.where(covered > length / 2, length * (1 - fraction(busy, covered)), by_queue)
     unseen = np.where(samples.late > GIL_HELD, np.minimum(samples.late, seconds), 0)
+    # Beside a thread that holds the GIL, a sample gets its turn just after a launch, when the queue is at its fullest.
+    unseen = np.where(samples.threads.holds_gil, seconds, unseen)
     # While the host launches, a sample gets the GIL just before a launch, when the queue is at its emptiest.
     launching = np.where(np.isin(samples.activity, LAUNCHING), seconds, unseen)
     lowest, highest = by_queue - total(launching * empty), by_queue + total(unseen * ~empty)

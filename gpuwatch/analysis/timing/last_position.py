@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuwatch.analysis.timing.activities import LAUNCHING, Activity, classify
+from gpuwatch.analysis.recorded.stacks import module_of
+from gpuwatch.analysis.timing.activities import GIL_HELD, LAUNCHING, Activity, classify
 from gpuwatch.analysis.timing.phases import Phase
-from gpuwatch.analysis.timing.samples import GIL_HELD, Samples
+from gpuwatch.analysis.timing.samples import Samples
 from gpuwatch.recording.facts import NONE, Compile
 from gpuwatch.recording.format import DRIVER_BLOCKS
 
@@ -16,7 +17,7 @@ _NEARLY_ALL = 0.9
 _WORKING_CORES, _WORKING_BYTES_PER_SECOND = 0.3, 50e3
 _MAY_WAIT_FOR_PEERS = (Activity.COMMUNICATION, Activity.BACKWARD, Activity.READING_VALUES, Activity.COPYING)
 _SLOW_BY_NATURE = re.compile(
-    r"serialization|safetensors|importlib|[/\\](ssl|socket|shutil|tarfile|zipfile|subprocess)\.py"
+    r"(torch\.serialization|safetensors|.*importlib\w*|ssl|socket|shutil|tarfile|zipfile|subprocess)\b"
 )
 
 
@@ -69,10 +70,12 @@ def last_position(samples: Samples, since: float | None = None) -> LastPosition:
     # Any launch blocks once the queue is full. CUDA spins meanwhile, so the CPU time is no sign of progress.
     in_one_call = mostly((samples.stack == stack) & (samples.late < 10 * GIL_HELD))
     blocked = gpu_has_work and in_one_call and (computes or activity in LAUNCHING + _MAY_WAIT_FOR_PEERS)
-    in_ddp = bool(frames) and bool(re.search(r"parallel[/\\]distributed|[/\\]fsdp[/\\]", frames[-1].file))
+    in_ddp = bool(frames) and module_of(frames[-1]).startswith(
+        ("torch.nn.parallel.distributed", "torch.distributed.fsdp")
+    )
     waits = activity in _MAY_WAIT_FOR_PEERS or in_ddp or (bool(frames) and frames[-1].code.endswith(".wait()"))
     slow = activity in (Activity.COMPILING, Activity.SAVING) or any(
-        _SLOW_BY_NATURE.search(frame.file) for frame in frames if not frame.user
+        _SLOW_BY_NATURE.match(module_of(frame)) for frame in frames if not frame.user
     )
     share = (lines[0][1] if lines else stacks.get(stack, 0)) / max(float(weights.sum()), 1e-9)
     is_working = slow or computes or _works_in_background(samples, (since + until) / 2)

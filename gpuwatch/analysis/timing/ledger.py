@@ -7,17 +7,19 @@ import numpy as np
 
 from gpuwatch.analysis import causes
 from gpuwatch.analysis.gpus.gpu import Gpu
-from gpuwatch.analysis.timing.activities import LAUNCHING, Activity, runs_the_model
+from gpuwatch.analysis.timing.activities import GIL_HELD, LAUNCHING, Activity
+from gpuwatch.analysis.timing.attribution import Attribution
 from gpuwatch.analysis.timing.cpu_budget import Cores
+from gpuwatch.analysis.timing.other_threads import BUSY_CORES, OtherThreads
 from gpuwatch.analysis.timing.phases import lasting_recompiles
+from gpuwatch.analysis.timing.rank_waits import Waits
 from gpuwatch.analysis.timing.samples import Samples
 from gpuwatch.device_mask import is_launch_blocking
-from gpuwatch.recording.facts import CPU, LaunchBlocking
+from gpuwatch.recording.facts import LaunchBlocking
 from gpuwatch.recording.format import ANOMALY_DETECTION
 
 CAUSES = list(causes.IDLE_CAUSES)
-_LONGER_THAN_LAUNCHING = 0.002  # seconds for each pass through the model
-_CODE = {cause: number for number, cause in enumerate(CAUSES)}
+_WORTH_NAMING = 0.25
 
 
 @dataclass(eq=False)
@@ -28,17 +30,20 @@ class Ledger:
     samples: Samples
     idle: np.ndarray  # seconds, for the reason in `cause`
     cause: np.ndarray
-    # Seconds whose reason is known from timers and not from the sample's stack.
-    collecting: np.ndarray
-    waiting: np.ndarray
+    timed: dict[str, np.ndarray]  # further seconds, whose cause is known from timers and not from the sample's stack
 
     def seconds_in(self, cause: str) -> np.ndarray:
-        timed = {causes.GC_PAUSE: self.collecting, causes.WAITING_ON_PEERS: self.waiting}
-        return timed[cause] if cause in timed else self.idle * (self.cause == _CODE[cause])
+        return self.idle * (self.cause == causes.CODES[cause]) + self.timed.get(cause, 0)
 
     @property
     def all_idle(self) -> np.ndarray:
-        return self.idle + self.collecting + self.waiting
+        return sum(self.timed.values(), self.idle)
+
+    @property
+    def loop_busy_share(self) -> float:
+        """Evaluation is part of the loop."""
+        rows = self.samples.in_loop
+        return max(1 - float(self.all_idle[rows].sum(dtype=float) / self.samples.seconds[rows].sum(dtype=float)), 0.0)
 
     def idle_in_loop(self, other_gpu: str) -> dict[str, np.ndarray]:
         """By cause. `other_gpu` is the entry for the time in which only another GPU had work."""
@@ -51,7 +56,7 @@ class Ledger:
     @cached_property
     def present_causes(self) -> list[str]:
         present = {CAUSES[code] for code in np.flatnonzero(np.bincount(self.cause, self.idle)).tolist()}
-        present |= {cause for cause in (causes.GC_PAUSE, causes.WAITING_ON_PEERS) if self.seconds_in(cause).any()}
+        present |= {cause for cause, seconds in self.timed.items() if seconds.any()}
         return sorted(present)
 
     @cached_property
@@ -67,31 +72,44 @@ class Ledger:
         }
 
 
-def make_ledger(gpu: Gpu, samples: Samples, idle: np.ndarray, waiting: np.ndarray | None, cores: Cores) -> Ledger:
+def make_ledger(gpu: Gpu, samples: Samples, idle: np.ndarray, waits: Waits, cores: Cores) -> Ledger:
     process, activity = samples.process, samples.activity
-    cause = np.array([_CODE[causes.CAUSE_OF[each]] for each in Activity], np.int8)[activity]
+    cause = np.array([causes.CODES[causes.CAUSE_OF[each]] for each in Activity], np.int8)[activity]
 
     def relabel(rows: np.ndarray, new: str) -> None:
-        cause[rows] = _CODE[new]
+        cause[rows] = causes.CODES[new]
 
     loading, launching = activity == Activity.DATA_LOADING, np.isin(activity, LAUNCHING)
     if process.events.has_cpu_optimizer:
         relabel(activity == Activity.OPTIMIZER, causes.HOST_WORK)
-    relabel((activity == Activity.FORWARD) & _is_not_the_model(samples, idle), causes.HOST_WORK)
+    attribution = Attribution(samples, idle)
+    if samples.operands:  # a launch releases the GIL at once, so a sample that had to wait is no proof of launching
+        relabel(launching & (samples.late > GIL_HELD), causes.UNEXPLAINED)
+    relabel(attribution.host_work, causes.HOST_WORK)
+    relabel(attribution.between_uncounted_reads(), causes.HOST_SYNC)
+    rows, transfer = attribution.after_many_transfers()
+    relabel(rows, causes.HOST_SYNC if transfer and transfer.activity == Activity.READING_VALUES else causes.SLOW_COPY)
+    # Garbage collection during a save or a compilation counts as part of that.
+    collecting = np.minimum(samples.collecting, idle) * ~np.isin(activity, (Activity.SAVING, Activity.COMPILING))
+    relabel(collecting > idle / 2, causes.GC_PAUSE)
     relabel(_leaves_a_call_that_recompiles(samples), causes.RECOMPILING)
     relabel(_prepares_a_save(samples), causes.CHECKPOINT_STALL)
+    _blame_other_threads(samples.threads, idle * samples.in_loop, cause)
+    cause = attribution.one_cause_for_each_statement(cause)
     if cores.limited:
         relabel(loading | ((activity == Activity.OTHER_PYTHON) & (cores.threads > cores.available)), causes.CPU_LIMITED)
     relabel(loading & samples.awaiting_new_workers, causes.WORKER_RESPAWN)
     relabel(launching & (launches_block(samples) | (samples.table["flags"] & ANOMALY_DETECTION > 0)), causes.DEBUG_MODE)
     relabel(samples.stack < 0, causes.UNEXPLAINED)
     relabel(_another_gpu_works(samples, gpu), causes.OTHER_GPU)
-    # A GPU that waits in NCCL looks busy, so the wait is subtracted from both busy and idle time.
-    waiting = np.zeros_like(idle) if waiting is None else np.minimum(waiting, samples.seconds)
-    idle = idle * (1 - waiting / np.maximum(samples.seconds, 1e-9))
-    # Garbage collection during a save or a compilation counts as part of that.
-    collecting = np.minimum(samples.collecting, idle) * ~np.isin(activity, (Activity.SAVING, Activity.COMPILING))
-    return Ledger(gpu, samples, idle - collecting, cause, collecting, waiting)
+    # A GPU that waits in NCCL looks busy, so the wait is taken from its busy time first.
+    nothing = np.zeros_like(idle)
+    waiting = np.minimum(waits.waiting.get(process, nothing), samples.seconds)
+    idle = np.minimum(idle, samples.seconds - waiting)
+    traffic = np.clip(waits.traffic.get(process, nothing), 0, samples.seconds - waiting - idle)
+    collecting = np.minimum(collecting, idle)
+    timed = {causes.GC_PAUSE: collecting, causes.WAITING_ON_PEERS: waiting, causes.COMMUNICATION_BOUND: traffic}
+    return Ledger(gpu, samples, idle - collecting, cause, timed)
 
 
 def launches_block(samples: Samples) -> bool:
@@ -100,24 +118,14 @@ def launches_block(samples: Samples) -> bool:
     return is_launch_blocking(samples.process.info.environment)
 
 
-def _is_not_the_model(samples: Samples, idle: np.ndarray) -> np.ndarray:
-    """Tensor operations can be host work too: a metric or an augmentation on the CPU, say.
-
-    A stack does not show their device. But a module's is known, and a line outside the model that only launches a few
-    kernels takes microseconds.
-    """
-    process, steps = samples.process, samples.phases.steps
-    if steps is None or not process.calls:  # a model that is written without modules has only such lines
-        return np.zeros(len(idle), bool)
-    on_gpu = {call.site.module for call in process.calls if call.site.device >= 0}
-    on_cpu = {call.site.module for call in process.calls if call.site.device == CPU} - on_gpu
-    in_loop = idle * samples.in_loop
-    outside = [stack for stack in samples.by_stack(in_loop) if not runs_the_model(process.stacks.frames(stack))]
-    lines = samples.hot_lines(in_loop * np.isin(samples.stack, outside))
-    passes = max(events.in_view for events in (steps, *process.events.of("forward", "no-grad")))
-    slow = {frame.place for frame, seconds in lines if seconds / passes >= _LONGER_THAN_LAUNCHING}
-    stacks = [stack for stack in outside if (frame := process.stacks.user_frame(stack)) and frame.place in slow]
-    return np.isin(samples.stack, stacks) | np.isin(samples.table["module"], list(on_cpu))
+def _blame_other_threads(threads: OtherThreads, idle: np.ndarray, cause: np.ndarray) -> None:
+    """A thread that prepares batches in Python makes the loop wait for them and also for the GIL. That is one cause."""
+    awaited = threads.awaited & (threads.cores >= BUSY_CORES)
+    if idle[threads.holds_gil].sum() >= _WORTH_NAMING * idle[threads.holds_gil | awaited].sum():
+        cause[threads.holds_gil | (awaited & threads.holds_gil.any())] = causes.CODES[causes.GIL_CONTENTION]
+    else:
+        cause[threads.holds_gil] = np.bincount(cause[awaited], idle[awaited]).argmax()
+    cause[threads.saves] = causes.CODES[causes.CHECKPOINT_STALL]
 
 
 def _leaves_a_call_that_recompiles(samples: Samples) -> np.ndarray:

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from gpuwatch.analysis.recorded.process import Process
+from gpuwatch.analysis.recorded.stacks import module_of
 from gpuwatch.analysis.source import syntax
 from gpuwatch.analysis.timing.activities import runs_the_model
 from gpuwatch.recording.facts import Frame
 
-_PROGRESS_BARS = re.compile(r"[/\\](tqdm|rich|fastprogress|alive_progress)[/\\]")
+_PROGRESS_BARS = re.compile(r"(tqdm|rich|fastprogress|alive_progress)\b")
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -21,7 +22,7 @@ class Loops:
         self._sources = process.code.texts
         stacks = {events.series.stack for events in process.events.of("marked", "step")}
         stacks |= {site.stack for site in process.calls.sites.values() if site.outermost and site.device >= 0}
-        self._working_lines = {frame.place for stack in stacks for frame in process.stacks.user_frames(stack)}
+        self.working_lines = {frame.place for stack in stacks for frame in process.stacks.user_frames(stack)}
 
     def fetching_line(self, stack: tuple[Frame, ...]) -> Frame | None:
         """The `for` or the `next()` of a working loop, if the stack is inside its iterator, whatever kind that is."""
@@ -37,11 +38,11 @@ class Loops:
         return frame.line in innermost and not self._works(frame.file, innermost[frame.line])
 
     def _works(self, file: str, loop: Iterable[int]) -> bool:
-        return any((file, line) in self._working_lines for line in loop)
+        return any((file, line) in self.working_lines for line in loop)
 
 
 def _only_iterates(frames: tuple[Frame, ...]) -> bool:
-    return not _PROGRESS_BARS.search(frames[-1].file) and not runs_the_model(frames)
+    return (frames[-1].user or not _PROGRESS_BARS.match(module_of(frames[-1]))) and not runs_the_model(frames)
 
 
 @lru_cache(maxsize=64)

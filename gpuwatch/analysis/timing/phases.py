@@ -152,7 +152,7 @@ def _latest_stall(process: Process, steps: Events | None, last_step: float) -> f
 
 
 def _evaluations(process: Process, steps: Events | None, start: float) -> list[Span]:
-    """Spans of calls without gradients between two steps. Calls in most steps, as of a teacher model, are training."""
+    """Spans of calls without gradients between two steps. Calls in most steps, as in a rollout, are training."""
     if steps is None or steps.series.kind in ("no-grad", "batch"):
         return []
     spans = []
@@ -161,7 +161,9 @@ def _evaluations(process: Process, steps: Events | None, start: float) -> list[S
         gaps, firsts = np.unique(np.searchsorted(steps.times, passes.times), return_index=True)
         lasts = np.append(firsts[1:], len(passes.times)) - 1
         steps_in_gap = np.diff(steps.counts, prepend=steps.counts[0] - 1, append=steps.total + 1)[gaps]
-        every_step = steps_in_gap.sum() > steps.in_view / 2 and passes.in_view < 4 * steps.in_view
+        every_step = steps_in_gap.sum() > steps.in_view / 2 and (
+            steps.in_view >= FEWEST_STEPS or passes.in_view < 4 * steps.in_view
+        )
         for gap, first, last in () if every_step else zip(gaps, firsts, lasts, strict=True):
             calls = passes.counts[last] - passes.counts[first]
             begin, end = passes.times[first], passes.times[last]

@@ -24,6 +24,7 @@ class Lateness:
     starts: np.ndarray
     ends: np.ndarray
     delays: np.ndarray  # how long it kept the first rank waiting
+    on_gpu: bool = False  # it was timed there, and the host's arrivals do not show it
 
     @property
     def seconds(self) -> float:
@@ -36,6 +37,10 @@ class Waits:
 
     waiting: dict[Process, np.ndarray] = field(default_factory=dict)  # seconds, for each of a rank's samples
     late: dict[Process, Lateness] = field(default_factory=dict)
+    # These are known only where the GPUs' waits were timed: the seconds of communication that no compute hid, for
+    # each sample, and their totals by operation and stack.
+    traffic: dict[Process, np.ndarray] = field(default_factory=dict)
+    traffic_by_call: dict[Process, dict[tuple[str, int], float]] = field(default_factory=dict)
 
     def share(self, samples: Samples) -> float:
         """The share of steady training in which this rank waited."""

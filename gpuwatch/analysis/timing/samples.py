@@ -1,24 +1,33 @@
 """A process's samples, each with the time that it covers, its phase and what the host was doing."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
 from gpuwatch.analysis.recorded.process import Process
-from gpuwatch.analysis.timing.activities import LAUNCHING, Activity, calling_frame, classify, copies_to_host
+from gpuwatch.analysis.timing.activities import (
+    GIL_HELD,
+    INCLUDES_ITS_CALLEES,
+    LAUNCHING,
+    Activity,
+    calling_frame,
+    classify,
+    copies_to_host,
+)
 from gpuwatch.analysis.timing.loop_source import Loops
-from gpuwatch.analysis.timing.phases import FEWEST_STEPS, Phase, Phases
-from gpuwatch.recording.facts import Frame, Loader
-from gpuwatch.recording.format import ANOTHER_THREAD_SAVES, STACK_SAMPLES
+from gpuwatch.analysis.timing.other_threads import OtherThreads
+from gpuwatch.analysis.timing.phases import Phase, Phases
+from gpuwatch.analysis.timing.transfers import count_transfers
+from gpuwatch.recording.facts import Frame, Loader, Operands
+from gpuwatch.recording.format import COUNTING_TRANSFERS, STACK_SAMPLES
 
 K = TypeVar("K", bound=Hashable)
 
-GIL_HELD = 0.0035  # Python hands the GIL over after 5 ms, so a sample this late found it in use
-VERY_LATE = 0.02  # and one this late was delayed by a long C call
-_SHORTEST_SECONDS, _FEWEST_SAMPLES, _LONGEST_GAP = 1.0, 30, 5.0
+VERY_LATE = 0.02  # a sample this late was delayed by a long C call
+_SHORTEST_SECONDS, _FEWEST_SAMPLES, _FEWEST_PASSES, _LONGEST_GAP = 1.0, 30, 2.5, 5.0
 
 
 class Samples:
@@ -37,12 +46,19 @@ class Samples:
 
         kinds = np.zeros((int(self.stack.max(initial=0)) + 2, 2), np.int8)  # the last row is for NONE
         may_follow_long_call, loops = np.zeros(len(kinds), bool), Loops(process)
+        self.loops, self.operands, self.transfers = loops, process.facts.by_id(Operands), count_transfers(process)
+        transfer_at = {(process.stacks.frames(each.fact.stack)[-1:], each.line): each for each in self.transfers[::-1]}
+        self.counted_stacks: list[int] = []  # those at a transfer that was counted
         self._fetching_lines: dict[int, Frame] = {}
         for stack in np.flatnonzero(np.bincount(self.stack[self.stack >= 0])).tolist():
             frames = process.stacks.frames(stack)
-            kinds[stack] = on_time, _ = classify(frames)
+            kinds[stack] = on_time, _ = classify(frames, self.operands.get(stack))
             may_follow_long_call[stack] = _may_follow_a_long_call(frames, on_time)
-            if on_time == Activity.COPYING and copies_to_host(frames[-1]) and loops.repeats_in_a_step(frames[-1]):
+            transfer = transfer_at.get((frames[-1:], process.stacks.user_frame(stack)))
+            if transfer and on_time not in INCLUDES_ITS_CALLEES:
+                kinds[stack], may_follow_long_call[stack] = transfer.activity, False
+                self.counted_stacks.append(stack)
+            elif on_time == Activity.COPYING and copies_to_host(frames[-1]) and loops.repeats_in_a_step(frames[-1]):
                 kinds[stack] = Activity.READING_VALUES
             elif on_time in (Activity.OTHER_PYTHON, Activity.FORWARD) and (line := loops.fetching_line(frames)):
                 kinds[stack], self._fetching_lines[stack] = Activity.DATA_LOADING, line
@@ -50,8 +66,8 @@ class Samples:
         self.activity = kinds[self.stack, (self.late > GIL_HELD).astype(np.int8)]
         self.after_long_call = (self.late > VERY_LATE) & may_follow_long_call[self.stack]
         self.activity[self.after_long_call] = Activity.OTHER_PYTHON
-        self.another_thread_saves = (self.table["flags"] & ANOTHER_THREAD_SAVES) > 0
-        self.activity[self.another_thread_saves] = Activity.SAVING
+        self.counting_transfers = self.table["flags"] & COUNTING_TRANSFERS > 0
+        self.threads = OtherThreads(process, self.seconds)
         collections = process.tables["collections"]
         self.collecting = self.overlap(collections["time"], collections["time"] + collections["seconds"])
 
@@ -79,12 +95,32 @@ class Samples:
         totals = np.concatenate([[0], np.cumsum(weights, dtype=np.float64)])
         return np.interp(ends, self.edges, totals) - np.interp(starts, self.edges, totals)
 
+    def where(self, stacks: Iterable[int]) -> np.ndarray:
+        return np.isin(self.stack, list(stacks))
+
+    @cached_property
+    def passes(self) -> float:
+        """How often the loop called the model, or if that is more often, made a step."""
+        rows = np.flatnonzero(self.in_loop)
+        ends = self.edges[[rows[0], rows[-1] + 1]] if len(rows) else np.zeros(2)
+
+        def in_loop(kind: str) -> float:
+            return max((float(np.diff(each.count_at(ends))[0]) for each in self.process.events.of(kind)), default=0)
+
+        return max(in_loop("forward") + in_loop("no-grad"), *map(in_loop, ("step", "marked", "replay", "batch")), 1)
+
+    def per_pass(self, count: float) -> float:
+        """For something that was counted only while transfers were."""
+        counted, loop = (float(self.seconds[rows].sum()) for rows in (self.counting_transfers, self.in_loop))
+        return count / max(self.passes * counted / max(loop, 1e-9), 1)
+
     @cached_property
     def long_enough(self) -> bool:
-        steps = self.phases.steps
-        few_steps = steps is not None and 2 < steps.total < FEWEST_STEPS
-        enough = self.seconds[self.steady].sum() >= _SHORTEST_SECONDS and self.steady.sum() >= _FEWEST_SAMPLES
-        return bool(enough and not few_steps)
+        """Evaluation counts too. A loop that holds the GIL has few samples, so a longer one needs fewer of them."""
+        seconds, count = self.seconds[self.in_loop].sum(), self.in_loop.sum()
+        few_passes = self.phases.steps is not None and self.phases.steps.total > 2 and self.passes < _FEWEST_PASSES
+        enough = seconds >= _SHORTEST_SECONDS and count >= _FEWEST_SAMPLES / min(seconds, 3)
+        return bool(enough and self.steady.any() and not few_passes)
 
     @cached_property
     def awaiting_new_workers(self) -> np.ndarray:
@@ -100,11 +136,6 @@ class Samples:
                 gaps = np.unique(following[inside])
                 waiting |= self.overlap(times[gaps - 1], times[gaps]) > self.seconds / 2
         return waiting
-
-    @property
-    def in_own_iterator(self) -> np.ndarray:
-        """Whether a sample found the loop fetching a batch from something that is not a DataLoader."""
-        return np.isin(self.stack, list(self._fetching_lines))
 
     def calling_frame(self, stack: int) -> Frame | None:
         """The loop's line, and not the dataset's."""
@@ -139,10 +170,15 @@ class Samples:
     def occasions(self, weights: np.ndarray) -> np.ndarray:
         """The weights summed for each separate occasion: what happens once is set-up, not a pattern."""
         rows, steps = np.flatnonzero(weights > 0), self.phases.steps
-        if steps is None or self.evaluating[rows].any():
+        if steps is None:
             begins = np.diff(rows, prepend=-2) > 1
         else:
-            begins = np.diff(steps.count_at(self.time[rows]).astype(int), prepend=-1) > 0
+            # In evaluation, each call of the model begins a new occasion.
+            progress, evaluating = steps.count_at(self.time[rows]).astype(int), self.evaluating[rows]
+            calls = sum(each.count_at(self.time[rows]).astype(int) for each in self.process.events.of("no-grad"))
+            begins = (np.diff(progress, prepend=-1) > 0) | (
+                evaluating & (np.diff(calls + 0 * progress, prepend=-1) > 0)
+            )
         return np.add.reduceat(weights[rows], np.flatnonzero(begins)) if len(rows) else weights[rows]
 
 

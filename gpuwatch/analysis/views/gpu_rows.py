@@ -55,13 +55,15 @@ def describe_gpu(run: MeasuredRun, gpu: Gpu, findings: list[Finding]) -> GpuSumm
     if shares := gpu_shares(run, gpu, placement_cause(gpu, findings)):
         summary.busy_share, summary.ledger = shares[0][causes.BUSY], shares[1]
         summary.idle_by_cause = {entry: share for entry, share in shares[0].items() if entry != causes.BUSY}
-    if summary.busy_share is None:
+    ledger = None if run.hang else run.ledgers.get(gpu)
+    busy = summary.loop_busy_share = ledger.loop_busy_share if ledger else summary.busy_share
+    if busy is None:
         without_timing = {"working": "stuck" if run.hang else "got work", "idle": "no work"}
         summary.status = without_timing.get(summary.state, "unknown")
-    elif summary.busy_share >= 0.5:
-        summary.status = f"busy {words.percent(summary.busy_share)}"
+    elif busy >= 0.5:
+        summary.status = f"busy {words.percent(busy)}"
     else:
-        summary.status = f"idle {words.percent(1 - summary.busy_share)}"
+        summary.status = f"idle {words.percent(1 - busy)}"
     for finding in (each for each in findings if gpu.id in each.devices):
         if finding.severity != "info" or not gpu.processes or all_rules()[finding.id].family is Family.PLACEMENT:
             summary.finding, summary.sentence = finding.id, finding.roles.get(gpu.id, finding.title)
@@ -95,10 +97,10 @@ def what_it_did(run: MeasuredRun, gpu: Gpu) -> str:
     if not gpu.processes:
         return " ".join(what_was_seen(run, [gpu])) or "Got no work."
     if ledger := run.ledgers.get(gpu):
-        steady = ledger.samples.phases.seconds(Phase.STEADY)
-        worked = words.duration(ledger.shares[causes.BUSY] * steady)
+        loop = ledger.samples.phases.seconds(Phase.STEADY) + ledger.samples.phases.seconds(Phase.EVALUATION)
+        worked = words.duration(ledger.loop_busy_share * loop)
         then = f" Then it computed nothing for {words.duration(run.hang.seconds)}." if run.hang else ""
-        return f"Worked for {worked} in {words.duration(steady)} of steady training.{then}"
+        return f"Worked for {worked} in {words.duration(loop)} of the training loop.{then}"
     if gpu.module_calls:
         return f"Ran {words.count(gpu.module_calls, 'observed module call')}."
     return "Held this run's tensors."
@@ -112,12 +114,12 @@ def _without_finding(run: MeasuredRun, gpu: Gpu, summary: GpuSummary) -> str:
             return "Busy with work outside any module call, such as plain tensor operations."
         ranks = sum(process.host == gpu.host for process in run.job.ranks.values())
         started = [f"The job has {words.count(ranks, 'rank')} on this host."] if ranks else []
-        return " ".join(["Idle, and no rule explains why.", *what_was_seen(run, [gpu]), *started])
+        return " ".join(["Idle, and gpuwatch cannot tell why.", *what_was_seen(run, [gpu]), *started])
     ran = what_it_did(run, gpu)
     if not summary.idle_by_cause:
         return ran
     cause, share = max(summary.idle_by_cause.items(), key=lambda pair: pair[1])
-    if 1 - (summary.busy_share or 0) < _WORTH_A_WORD:
+    if 1 - (summary.loop_busy_share or 0) < _WORTH_A_WORD:
         return "Kept busy."
     phrase = _CAUSE_PHRASES.get(cause, f"because of `{cause}`, which is too small or too rare for a finding")
     return f"{ran} Idle {words.percent(share)} of the time {phrase}."

@@ -9,9 +9,11 @@ from gpuwatch.analysis.gpus.gpu import Gpu, titles
 from gpuwatch.analysis.measured_run import MeasuredRun
 from gpuwatch.analysis.rules.registry import Order, all_rules
 from gpuwatch.analysis.timing.last_position import last_activity, last_position
+from gpuwatch.analysis.timing.phases import Phase
+from gpuwatch.analysis.timing.samples import Samples
 from gpuwatch.analysis.words import at
 
-_KEPT_BUSY = 0.85
+_KEPT_BUSY, _LONG_START_UP = 0.85, 30.0
 
 
 def add_headline(run: MeasuredRun, diagnosis: Diagnosis, devices: dict[Gpu, GpuSummary]) -> None:
@@ -31,7 +33,7 @@ def add_headline(run: MeasuredRun, diagnosis: Diagnosis, devices: dict[Gpu, GpuS
     elif left_out := [gpu for gpu in idle if not devices[gpu].finding and not diagnosis.ignored]:
         text = f"{titles(left_out)} got no work, and gpuwatch cannot tell why."
     else:
-        text = _mostly_after_the_loop(run) or _without_fault(diagnosis, devices)
+        text = _mostly_after_the_loop(run) or _mostly_before_the_loop(run) or _without_fault(run, diagnosis, devices)
     diagnosis.headline = text
 
 
@@ -70,10 +72,32 @@ def _mostly_after_the_loop(run: MeasuredRun) -> str | None:
     )
 
 
-def _without_fault(diagnosis: Diagnosis, devices: dict[Gpu, GpuSummary]) -> str:
+def _mostly_before_the_loop(run: MeasuredRun) -> str | None:
+    if run.lead is None or run.job.virtual or run.job.since or not run.inventory.visible(run.lead):
+        return None
+    samples = run.samples[run.lead]
+    weights, loop = samples.seconds * (samples.phase == Phase.START_UP), float(samples.seconds[samples.in_loop].sum())
+    if weights.sum() < max(_LONG_START_UP, loop) or run.lead.info.notebook:
+        return None
+    before, place = (
+        words.duration(samples.phases.seconds(Phase.START_UP)),
+        _hottest_line(samples, weights, ", mostly at "),
+    )
+    if samples.phases.steps is None and not loop:
+        return f"The script made no step in its {before}{place}."
+    return f"The script took {before} to start{place}, and then trained for {words.duration(loop)}."
+
+
+def _hottest_line(samples: Samples, weights: np.ndarray, preposition: str) -> str:
+    """Nothing unless one line has most of the time."""
+    lines = [frame for frame, seconds in samples.hot_lines(weights)[:1] if seconds > weights.sum() / 2]
+    return at(samples.process.code.location_of(lines[0]), preposition) if lines else ""
+
+
+def _without_fault(run: MeasuredRun, diagnosis: Diagnosis, devices: dict[Gpu, GpuSummary]) -> str:
     some_ignored, judged = bool(diagnosis.ignored), diagnosis.seconds - diagnosis.judged_from
     working = [gpu for gpu, each in devices.items() if each.state == "working"]
-    shares = [share for gpu in working if (share := devices[gpu].busy_share) is not None]
+    shares = [share for gpu in working if (share := devices[gpu].loop_busy_share) is not None]
     no_fault = "No other fault found" if some_ignored else "No fault found"
     if not working:
         return "No GPU was used, and nothing else was found." if some_ignored else "No GPU was used."
@@ -84,4 +108,11 @@ def _without_fault(diagnosis: Diagnosis, devices: dict[Gpu, GpuSummary]) -> str:
     busy += f" in the last {words.duration(judged)}" if diagnosis.judged_from else ""
     if min(shares) >= _KEPT_BUSY:
         return f"{no_fault}: {busy}."
+    idlest = min(run.ledgers.values(), key=lambda each: each.loop_busy_share, default=None)
+    if (
+        idlest
+        and not some_ignored
+        and (line := _hottest_line(idlest.samples, idlest.all_idle * idlest.samples.in_loop, " at "))
+    ):
+        return f"{busy}. Most of the rest was{line}, but gpuwatch has no proof of a cause."
     return f"{busy}, and no {'other' if some_ignored else 'single'} cause of the rest stands out."

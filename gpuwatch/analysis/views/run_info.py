@@ -13,7 +13,7 @@ from gpuwatch.analysis.recorded.process import Process
 from gpuwatch.analysis.timing.last_position import last_position
 from gpuwatch.device_mask import VISIBLE_DEVICES
 from gpuwatch.recording import sources
-from gpuwatch.recording.facts import COLLECTIVE, Driver, Ended, Missing, Torch
+from gpuwatch.recording.facts import COLLECTIVE, Driver, Ended, Frame, Missing, Torch
 
 _MOST_RANK_ROWS = 16
 _NOTABLE_OFFSET = 0.05
@@ -117,6 +117,8 @@ def notes(run: MeasuredRun) -> list[str]:
         lines.append(f"This shows the job as it was after {words.duration(job.seconds)}, while it was still running.")
     elif job.running:
         lines.append(f"The job is still running; this covers its first {words.duration(job.seconds)}.")
+    if run.lead and run.lead.trains and not any(frame.user for frame in run.lead.facts.all(Frame)):
+        lines.append("No line of your own code was seen. If it is an installed package, name it with `--package NAME`.")
     if untested := next((each for p in job.processes for each in p.facts.all(Torch) if each.untested), None):
         lines.append(f"gpuwatch has not been tested with torch {untested.version}.")
     if run.lead and not job.virtual and run.lead.trains and not run.samples[run.lead].long_enough:

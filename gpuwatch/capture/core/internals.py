@@ -155,12 +155,13 @@ def call_arguments(module_call: FrameType) -> tuple[tuple[Any, ...], dict[str, A
 # DataParallel
 
 DATA_PARALLEL = "torch.nn.parallel.data_parallel"
+PARALLEL_APPLY = "torch.nn.parallel.parallel_apply"
 SCATTER, REPLICATE, GATHER = (Private(DATA_PARALLEL, name) for name in ("scatter_kwargs", "replicate", "gather"))
 REPLICA_FAILED = Private("torch._utils", "ExceptionWrapper.__init__")
 
 
 def replica_thread_code() -> CodeType:
-    constants = Private("torch.nn.parallel.parallel_apply", "parallel_apply").value.__code__.co_consts
+    constants = Private(PARALLEL_APPLY, "parallel_apply").value.__code__.co_consts
     for constant in constants:
         if getattr(constant, "co_name", "") == "_worker":
             return constant
@@ -215,6 +216,7 @@ DDP_PRE_FORWARD = Private("torch.nn.parallel", "DistributedDataParallel._pre_for
 DDP_SYNC_BUFFERS = Private("torch.nn.parallel", "DistributedDataParallel._sync_buffers")
 # backward() calls this just before it runs, so a wrapper here is in no traceback of the backward pass.
 BACKWARD_STARTS = Private("torch.autograd", "_make_grads")
+AUTOGRAD_ENGINE = Private("torch.autograd", "Variable._execution_engine")
 # These are methods of ProcessGroup. The functions of torch.distributed get imported by name, or rewritten by Dynamo.
 # Each version of torch has most of them.
 COLLECTIVES = """
@@ -240,5 +242,15 @@ def collectives_launched() -> int:
     return sum(backend._get_sequence_number_for_group() for backend in backends.values())
 
 
-def ddp_timers(wrapper: Any) -> dict[str, int]:
-    return wrapper._get_ddp_logging_data()
+def after_backward(callback: Callable[[], None]) -> None:
+    """Only during a backward pass. The callbacks run when its last node has run, in the order of these calls."""
+    AUTOGRAD_ENGINE.value.queue_callback(callback)
+
+
+def autograd_is_compiled() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def changes_of(tensor: Any) -> int | None:
+    """How often a tensor was changed in place. One made under inference_mode does not count that."""
+    return None if tensor.is_inference() else tensor._version

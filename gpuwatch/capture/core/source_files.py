@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
 
@@ -27,6 +27,8 @@ _MAX_ALL_BYTES = 8_000_000
 _CLOCK_SLACK = 2.0  # a file server's clock may differ from this machine's
 _REWRITERS = ("__compiled_fn", "__resume_at", "torch_dynamo_resume", "@py")  # Dynamo and pytest
 _STDLIB, _SCRIPTS = sysconfig.get_path("stdlib") + os.sep, sysconfig.get_path("scripts")
+_KNOWN_BY_NAME = {"torch", *sys.stdlib_module_names}  # their functions' names say enough, so no code is recorded
+_user_packages: list[str] = []
 
 
 class SourceFiles:
@@ -51,10 +53,10 @@ class SourceFiles:
             # Only plain modules: asking a lazy one for anything would import it.
             paths = (vars(modules[name]).get("__file__") for name in new if type(modules[name]) is ModuleType)
             for path in paths:
-                if isinstance(path, str) and path.endswith(".py") and "-packages" not in path and is_user_file(path):
+                if isinstance(path, str) and path.endswith(".py") and is_user_file(path):
                     self._read(path)
 
-    def describe(self, code: CodeType, instruction: int) -> Iterator[Fact]:
+    def describe(self, code: CodeType, instruction: int, module: str) -> Iterator[Fact]:
         """Yields the Frame, after any new facts about its file."""
         path, instruction = code.co_filename, max(instruction, 0)
         line = next((n for start, end, n in code.co_lines() if start <= instruction < end and n), code.co_firstlineno)
@@ -67,7 +69,7 @@ class SourceFiles:
                 if source := self._texts[path]:
                     source.include_around(line)
                     text, whole_line = _expression(code, instruction, line, source.lines, source.masked)
-            elif not entering and not _is_known_by_name(path):
+            elif not entering and module.partition(".")[0] not in _KNOWN_BY_NAME:
                 lines = linecache.getlines(path)
                 expression, whole_line = _expression(code, instruction, line, lines, lines)
                 text = mask_code(expression)
@@ -76,6 +78,7 @@ class SourceFiles:
             file=valid_unicode(path),
             line=line,
             function=getattr(code, "co_qualname", code.co_name),
+            module=valid_unicode(module),
             user=user,
             code="" if entering else valid_unicode(text)[:400],
             whole_line=whole_line and not entering,
@@ -144,17 +147,23 @@ def _outlines(code: CodeType) -> Iterator[tuple[object, ...]]:
 @functools.lru_cache(maxsize=4096)
 def is_user_file(path: str) -> bool:
     if path.startswith("<"):
-        return path in ("<string>", "<stdin>") or path.startswith("<ipython-input")
+        # dataclasses and other libraries generate code that is also called "<string>".
+        is_command = path == "<string>" and "-c" in sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+        return is_command or path == "<stdin>" or path.startswith("<ipython-input")
     folders = Path(path).parts[:-1]
-    installed = "site-packages" in folders or "dist-packages" in folders
+    package = re.search(r".*(?:site|dist)-packages[/\\](\w*)", path)
+    if package:
+        return package[1] in _user_packages and not path.startswith(OWN_FOLDER)
     generated = any(name.startswith("torchinductor_") for name in folders)
     torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or OWN_FOLDER) + os.sep
     entry_point = os.path.dirname(path) == _SCRIPTS
-    return not (installed or generated or entry_point or path.startswith((OWN_FOLDER, _STDLIB, torch_folder)))
+    return not (generated or entry_point or path.startswith((OWN_FOLDER, _STDLIB, torch_folder)))
 
 
-def _is_known_by_name(path: str) -> bool:
-    return (path.startswith(_STDLIB) and "-packages" not in path) or f"{os.sep}torch{os.sep}" in path
+def name_user_packages(names: Iterable[str]) -> None:
+    """Installed packages count as libraries, unless they are named here."""
+    _user_packages[:] = [name.strip().partition(".")[0] for name in names]
+    is_user_file.cache_clear()
 
 
 def _expression(code: CodeType, instruction: int, line: int, lines: list[str], masked: list[str]) -> tuple[str, bool]:

@@ -18,6 +18,7 @@ _FORK_PATIENCE = 5.0  # NVML can take seconds to start
 
 class BackgroundThread:
     def __init__(self, loop: Callable[[], object]) -> None:
+        self.ident = 0
         self.ended = threading.Event()
         self.awake = threading.RLock()
         self.is_stuck = False  # a fork has given up on it, and it has not slept since
@@ -36,7 +37,7 @@ class BackgroundThread:
 
         _running.add(self)
         # Not a threading.Thread, or a script that joins all its threads would wait for this one for ever.
-        _thread.start_new_thread(run, ())
+        self.ident = _thread.start_new_thread(run, ())
 
 
 class _PerThread(threading.local):
@@ -46,6 +47,10 @@ class _PerThread(threading.local):
 
 _running: set[BackgroundThread] = set()
 _this = _PerThread()
+
+
+def own_idents() -> list[int]:
+    return [thread.ident for thread in list(_running)]
 
 
 def sleep(seconds: float, unless: threading.Event) -> bool:

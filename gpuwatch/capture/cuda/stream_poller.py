@@ -31,16 +31,19 @@ class StreamPoller:
 
     def note_current_streams(self) -> None:
         """Call this on the training thread, because each thread has its own current streams."""
-        for index in () if self._is_capturing() else self._contexts.with_context:
+        for index in () if self.is_capturing() else self._contexts.with_context:
             stream, noted = torch.cuda.current_stream(index), self._side_streams.get(index, [])
             if internals.is_pooled_stream(stream) and stream.cuda_stream not in noted:
                 self._side_streams[index] = [*noted, stream.cuda_stream][-_MAX_SIDE_STREAMS:]
+
+    def runs_the_model(self, stream: Any) -> bool:
+        return stream.cuda_stream in (DEFAULT_STREAM, *self._side_streams.get(stream.device_index, ()))
 
     def ask(self) -> tuple[int, int]:
         """Returns two sets of bits: the GPUs that were asked, and those with nothing queued."""
         asked = empty = 0
         with self._asking:
-            for index in () if self._is_capturing() else self._contexts.with_context:
+            for index in () if self.is_capturing() else self._contexts.with_context:
                 if index < POLLED_DEVICES and (is_empty := self._is_empty(index)) is not None:
                     asked |= 1 << index
                     empty |= is_empty << index
@@ -57,7 +60,7 @@ class StreamPoller:
         side_streams = self._side_streams.get(index, ())
         return all(not driver.is_capturing(each) and driver.is_empty(each) for each in side_streams)
 
-    def _is_capturing(self) -> bool:
+    def is_capturing(self) -> bool:
         return any(graph() is not None for graph in self._captures)
 
     def _capture_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -51,6 +51,7 @@ class CallSites:
         self._backward_pass_id, self._tracing_state = internals.BACKWARD_PASS_ID.value, internals.TRACING_STATE.value
         self._thread = _PerThread()
         self._numbers = itertools.count()
+        self._outermost: dict[int, tuple[CallSite, int]] = {}  # with the number of their observed calls
         self._handoffs: set[tuple[int, int, bool]] = set()
         self.sites = self.modules = 0  # seen so far
         self.seen: deque[tuple[int, float]] = deque()  # site and work
@@ -96,6 +97,8 @@ class CallSites:
             site = record.sites[key] = self._new_site(record, key, data)
         work = _work(module, record, data)
         self.seen.append((site, work))
+        if enclosing is None and data is not None:
+            self._note_input(site, data)
         if work and device >= 0 and scope.replica_device is None:
             if thread.previous and thread.previous[1] != device:
                 self._hand_off(thread.previous, site, scope, data)
@@ -114,8 +117,18 @@ class CallSites:
         details = dict(zip(fields, key, strict=True))
         site = CallSite(id=next(self._numbers), module=record.fact.id, shape=shape, **details)
         self._recorder.add(site)
+        if site.outermost:
+            self._outermost[site.id] = site, 0
         self.sites += 1
         return site.id
+
+    def _note_input(self, number: int, data: Tensor) -> None:
+        """A rank whose inputs are larger than the others' is slower on its GPU."""
+        site, calls = self._outermost[number]
+        self._outermost[number] = site, calls + 1
+        if change := (math.prod(shape_of(data) or [0]) - site.mean_input_size) / (calls + 1):
+            site.mean_input_size += change
+            self._recorder.update(site)
 
     def _enclosing(self, frame: FrameType, module: nn.Module) -> Scope | None:
         # Only torch's own frames are asked for their locals: asking the user's would keep its tensors alive.

@@ -32,6 +32,7 @@ def render_json(diagnosis: Diagnosis) -> str:
         "pace": diagnosis.pace,
         "ranks": [_without_excerpt(row) for row in diagnosis.ranks],
         "host_time": {"activities": host_time.activities, "lines": host_time.lines} if host_time else None,
+        "outside_loop": diagnosis.outside_loop,
         "hosts": diagnosis.hosts,
         "not_measured": diagnosis.not_measured,
     }

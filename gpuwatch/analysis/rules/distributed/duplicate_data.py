@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from gpuwatch.analysis import words
+from gpuwatch.analysis.recorded.stacks import module_of
 from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Process, Rule
 from gpuwatch.analysis.rules.helpers import gpus_used, ids, ranks_named
 from gpuwatch.analysis.source import syntax
@@ -19,7 +20,7 @@ def _data_parallel_group(process: Process) -> str | None:
         series.ranks
         for series in process.facts.all(Series)
         if "reduce_scatter" in series.label
-        and any("fsdp" in frame.file for frame in process.stacks.frames(series.stack))
+        and any(module_of(frame).startswith("torch.distributed.fsdp") for frame in process.stacks.frames(series.stack))
     ]
     return groups[0] if groups else None
 

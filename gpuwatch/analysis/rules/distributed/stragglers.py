@@ -1,4 +1,4 @@
-"""The ranks wait for each other."""
+"""The ranks wait for one that comes late."""
 
 import functools
 from collections.abc import Iterator
@@ -6,16 +6,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuwatch.analysis import causes, words
-from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Process, Rule, thresholds
-from gpuwatch.analysis.rules.helpers import gpus_used, ids, quote_line, ranks_named
-from gpuwatch.analysis.rules.stalls import find_scope, find_stall
+from gpuwatch.analysis.rules import Call, Family, Finding, Findings, MeasuredRun, Process, Rule, thresholds
+from gpuwatch.analysis.rules.helpers import gpus_used, heaviest, ids, quote_line, ranks_named
+from gpuwatch.analysis.rules.registry import all_rules
+from gpuwatch.analysis.rules.stalls import find_scope
 from gpuwatch.analysis.timing.activities import LAUNCHING, Activity
-from gpuwatch.analysis.timing.pace import speedup_without, step_seconds
+from gpuwatch.analysis.timing.pace import speedup_without
 from gpuwatch.analysis.words import at
 from gpuwatch.recording import sources
-from gpuwatch.recording.facts import COLLECTIVE, AllReduceTiming, Frame
+from gpuwatch.recording.facts import Frame
 
-_AT_ONCE = 0.75
+_AT_ONCE, _LARGER = 0.75, 1.1
 _EVEN_OUT = "Give every rank the same amount of work: equal batch sizes and similar sequence lengths."
 _SHARE_EVALUATION = "Give every rank an equal share of the evaluation and gather the results, or evaluate less often."
 _DO_LESS_ALONE = "All ranks wait for work that only one does. Do it less often, or in another thread or process."
@@ -46,6 +47,14 @@ def _what_only_it_did(run: MeasuredRun, late: Process, other: Process) -> np.nda
 
 def _merge_with_its_stall(late: Finding, findings: list[Finding]) -> list[Finding]:
     """If most ranks stall at the same time, the stall is the finding. Otherwise it is the cause of the straggler."""
+    on_its_gpu = (f for f in findings if all_rules()[f.id].family is Family.SETUP and late.devices[-1:] == f.devices)
+    if late.measurements.get("late_on_gpu") and (
+        slow_gpu := next((f for f in on_its_gpu if f.severity != "info"), None)
+    ):
+        slow_gpu.evidence.append(late.title)
+        slow_gpu.roles = {gpu: role for gpu, role in late.roles.items() if gpu not in slow_gpu.devices}
+        slow_gpu.devices, slow_gpu.share, slow_gpu.speedup = late.devices, late.share, late.speedup
+        return [finding for finding in findings if finding is not late]
     stall = next((f for f in findings if f is not late and f.share and f.location == late.location), None)
     if stall is None:
         return findings
@@ -60,17 +69,17 @@ def _merge_with_its_stall(late: Finding, findings: list[Finding]) -> list[Findin
 
 @Rule("straggler", Family.DISTRIBUTED, needs=(sources.COLLECTIVES,), merge=_merge_with_its_stall)
 def straggler(run: MeasuredRun) -> Findings:
-    """Cause: one rank does something that the others do not.
-    Proof: other ranks waited for at least 15% of the time, in three or more collectives. The finding names the line on
-    which the late rank spent more time than the others.
-    Fix: do that work less often, or outside the training thread.
+    """Cause: one rank does something that the others do not, has larger inputs, or has a slower GPU.
+    Proof: other ranks waited for at least 15% of the time, in three or more collectives. The waits are timed on the
+    GPUs. The finding names the line on which the late rank spent more time, or says how its inputs or its GPU differ.
+    Fix: do that work less often or outside the training thread, or give every rank the same amount of work.
     """
     waits = run.waits
     totals = {process: lateness.seconds for process, lateness in waits.late.items()}
     if sum(totals.values()) < thresholds.LEAST_SECONDS_WAITED:
         return
     late = max(totals, key=totals.__getitem__)
-    culprits = [process for process, total in totals.items() if total >= totals[late] / 2]
+    culprits = sorted((process for process in totals if totals[process] >= totals[late] / 2), key=totals.__getitem__)
     scopes = {
         p: scope
         for p, lost in waits.waiting.items()
@@ -82,29 +91,45 @@ def straggler(run: MeasuredRun) -> Findings:
         return
     scope = max(scopes.values(), key=lambda each: each.share)
     samples = run.samples[late]
-    weights = _what_only_it_did(run, late, next(process for process in waiting if process is not late))
+    other = next(process for process in waiting if process is not late)
+    weights, on_gpu = _what_only_it_did(run, late, other), _is_late_on_its_gpu(run, late)
     # A rank that is late only in its model's own work may just have got less time on a shared CPU.
     evaluates = weights[samples.evaluating].sum() > weights.sum() / 2
     in_model = not evaluates and float(weights[~np.isin(samples.activity, LAUNCHING)].sum()) < totals[late] / 3
     always_the_same = totals[late] >= 0.8 * sum(totals.values())
     if scope.share < thresholds.WAITING_SHARE or (
-        in_model and not (always_the_same and scope.share >= 2 * thresholds.WAITING_SHARE)
+        in_model and not on_gpu and not (always_the_same and scope.share >= 2 * thresholds.WAITING_SHARE)
     ):
         return
     lines = samples.hot_lines(weights, samples.calling_frame)
     location = late.code.location_of(lines[0][0] if lines else None)
     activity = Activity(int(np.bincount(samples.activity, weights).argmax()))
+    why, facts = (
+        f"held up{at(location) or ' in ' + activity.label}",
+        list(_how_late(run, late, [] if on_gpu else lines)),
+    )
+    fix = _SHARE_EVALUATION if evaluates else _EVEN_OUT if in_model else _FIXES.get(activity, _DO_LESS_ALONE)
+    if on_gpu and not evaluates:
+        why, fact, fix = _why_its_gpu_is_late(run, late, other)
+        location = late.stacks.locate(call.site.stack) if (call := _model_call(late)) else location
+        facts.insert(1, fact)
     whom = ranks_named(culprits) if len(culprits) == 1 else "whichever rank came last"
     yield Finding(
         severity="critical" if scope.share >= thresholds.CRITICAL_IDLE_SHARE else "warning",
         devices=ids(gpus_used(run, (*waiting, *culprits))),
         title=f"{words.sentence(ranks_named(waiting))} waited {words.percent(scope.share)} of {scope.phrase} "
-        f"for {whom}, held up{at(location) or ' in ' + activity.label}.",
-        evidence=list(_how_late(run, late, lines)),
-        fix=_SHARE_EVALUATION if evaluates else _EVEN_OUT if in_model else _FIXES.get(activity, _DO_LESS_ALONE),
-        measurements={"late_rank": late.rank or 0, "late_seconds": totals[late], "waiting_share": scope.share},
+        f"for {whom}, {why}.",
+        evidence=facts,
+        fix=fix,
+        measurements={
+            "late_rank": late.rank or 0,
+            "late_seconds": totals[late],
+            "waiting_share": scope.share,
+            "late_on_gpu": int(on_gpu),
+        },
         location=location,
         share=scope.gain_share,
+        in_evaluation=scope.in_evaluation,
         speedup=None if run.job.virtual else round(speedup_without(scope.gain_share), 2),
         roles={
             gpu.id: "Comes late, and the other ranks wait for it."
@@ -117,6 +142,36 @@ def straggler(run: MeasuredRun) -> Findings:
     )
 
 
+def _is_late_on_its_gpu(run: MeasuredRun, late: Process) -> bool:
+    """Its GPU computed for most of the time by which it was late."""
+    ledger = next((each for each in run.ledgers.values() if each.samples.process is late), None)
+    lateness = run.waits.late[late]
+    return bool(lateness.on_gpu and ledger and ledger.idle[ledger.samples.in_loop].sum() < lateness.seconds / 2)
+
+
+def _model_call(process: Process) -> Call | None:
+    return heaviest([call for call in process.calls if call.site.grad] or process.calls)
+
+
+def _why_its_gpu_is_late(run: MeasuredRun, late: Process, other: Process) -> tuple[str, str, str]:
+    """The end of the title, a fact, and the fix."""
+    own, others = (call.site.mean_input_size if (call := _model_call(each)) else 0 for each in (late, other))
+    gpus = [run.inventory.used(each)[0] for each in (late, other) if run.inventory.used(each)]
+    if others and own >= _LARGER * others:
+        fact = f"Its model's input has {own:,.0f} elements on average, and rank {other.rank}'s has {others:,.0f}."
+        return f"whose inputs are {own / others:.1f} times as large", fact, _EVEN_OUT
+    if len(gpus) == 2:
+        clocks = [float(np.nanmedian(gpu.readings["clock"].astype(float))) if gpu.readings else 0 for gpu in gpus]
+        if gpus[0].name != gpus[1].name or 0 < clocks[0] * _LARGER <= clocks[1]:
+            described = (
+                f"{gpu.title} is a {gpu.name} at {clock:,.0f} MHz" for gpu, clock in zip(gpus, clocks, strict=True)
+            )
+            fix = f"Use GPUs of the same speed, or give {gpus[0].title} a smaller batch."
+            return "which has a slower GPU", f"{words.listing(described)}.", fix
+    fact = "The inputs are of the same size on average, and the GPUs are alike. The work may differ from step to step."
+    return "whose GPU took longer for its step", fact, _EVEN_OUT
+
+
 def _how_late(run: MeasuredRun, late: Process, lines: list[tuple[Frame, float]]) -> Iterator[str]:
     lateness = run.waits.late[late]
     mean = words.duration(float(lateness.delays.mean()))
@@ -127,49 +182,3 @@ def _how_late(run: MeasuredRun, late: Process, lines: list[tuple[Frame, float]])
             yield f"Before those, it spent {more} more than the others at {quote_line(late, frame)}."
     if run.ledgers:
         yield "A GPU that waits in NCCL reads 100% busy in nvidia-smi, so its rank may look the busiest."
-
-
-@Rule(causes.COMMUNICATION_BOUND, Family.DISTRIBUTED, needs=(sources.COLLECTIVES,))
-def communication_bound(run: MeasuredRun) -> Findings:
-    """Cause: the ranks reach each collective together, but the communication itself takes long.
-    Proof: DDP's own timers show that a fifth of each step is all-reduce that does not overlap with compute, or the GPU
-    is idle inside collectives. This needs real GPUs.
-    Fix: use a larger batch, gradient accumulation, gradient compression, or faster links.
-    """
-    ranks = list(run.job.ranks.values())
-    if not ranks or not run.ledgers:  # traffic between CPUs says nothing of what it would be between GPUs
-        return
-    fix = (
-        "Communicate less for the same compute: use a larger batch, gradient accumulation under `no_sync()`, or "
-        "`bf16_compress_hook`. Check the links with `nvidia-smi topo -m` and `NCCL_DEBUG=INFO`."
-    )
-    if stall := find_stall(run, causes.COMMUNICATION_BOUND):
-        facts = ["Time spent waiting for a late rank is not counted in this."]
-        yield stall.finding("blocked in collectives", facts, f"Call this collective less often. {fix}")
-        return
-    # In each pass the rank that arrives last waits for nobody, so its time is pure communication.
-    passes = list(zip(*(rank.facts.all(AllReduceTiming) for rank in ranks), strict=False))
-    if not passes:
-        return
-    process, exposed = ranks[0], float(np.median([min(t.seconds - t.overlapped for t in each) for each in passes]))
-    reductions = [events for events in process.events.of(COLLECTIVE) if events.series.operation == "gradients"]
-    period = reductions and step_seconds(reductions[0], run.samples[process].phases)
-    if not period or not thresholds.TRAFFIC_SHARE <= (share := exposed / period) < 1:
-        return
-    yield Finding(
-        severity="warning",
-        devices=ids(gpus_used(run, ranks)),
-        title="The ranks arrive together, and the all-reduce of gradients still holds them up for "
-        f"{words.percent(share)} of each step.",
-        evidence=[
-            f"By DDP's own timers, {words.duration(exposed)} of each {words.duration(period)} step is communication "
-            f"that does not overlap with compute, for {words.size(passes[-1][0].gradient_bytes)} of gradients.",
-            "NVML counts that time as busy, and so does the ledger.",
-        ],
-        fix=fix,
-        measurements={"traffic_seconds_per_step": exposed, "step_seconds": period},
-        location=process.stacks.locate(reductions[0].series.stack),
-        share=share,
-        speedup=round(speedup_without(share), 2),
-        speedup_is_ceiling=True,
-    )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpuwatch.analysis import words
 from gpuwatch.analysis.rules import Family, Finding, Findings, MeasuredRun, Order, Process, Rule
 from gpuwatch.analysis.rules.helpers import gpus_used, ids, quote_line, ranks_named
-from gpuwatch.analysis.timing.activities import Activity
+from gpuwatch.analysis.timing.activities import is_in_data_loader
 from gpuwatch.analysis.timing.hangs import Hang
 from gpuwatch.analysis.words import at
 from gpuwatch.ranges import from_ranges
@@ -111,6 +111,6 @@ def _fix(found: Hang, process: Process) -> str:
     if process in found.waiting:
         return _SAME_COLLECTIVES
     has_workers = any(loader.workers for loader in process.facts.all(Loader))
-    is_loading = found.positions[process].activity == Activity.DATA_LOADING
+    is_loading = is_in_data_loader(process.stacks.frames(found.positions[process].stack))
     fix = _WORKERS if has_workers and is_loading else _FIND_THE_OTHER_SIDE
     return f"The other ranks wait for rank {process.rank}. {fix}" if found.waiting else fix

@@ -11,7 +11,7 @@ from gpuwatch.analysis.rules.helpers import quote_line
 from gpuwatch.analysis.rules.stalls import Stall, find_stall
 from gpuwatch.analysis.source import edits, syntax
 from gpuwatch.analysis.source.loader_edits import change_loader, setting
-from gpuwatch.analysis.timing.activities import Activity
+from gpuwatch.analysis.timing.activities import Activity, is_in_data_loader
 from gpuwatch.analysis.timing.cpu_budget import Cores
 from gpuwatch.analysis.words import at
 from gpuwatch.recording import sources
@@ -20,6 +20,7 @@ from gpuwatch.recording.facts import Frame, Loader
 _NEEDS = (sources.LOADERS, sources.CPU_USE)
 _IDLE_WORKER, _BUSY_WORKER = 0.1, 0.6
 _SAMPLE_AT_ONCE = "Generate all the indices of an epoch at once. More workers cannot help."
+_USE_WORKERS = "One thread cannot keep up. Move its code into a dataset, and load that with several `num_workers`."
 _PREPARE_AHEAD = (
     "Prepare the batches ahead of the loop, in other processes: "
     "give the iterator more workers if it has any, or move its code into a dataset for a DataLoader with workers."
@@ -28,7 +29,10 @@ _PREPARE_AHEAD = (
 
 def _awaited_loader(stall: Stall) -> Loader | None:
     process, samples = stall.process, stall.samples
-    if stall.share_in(samples.in_own_iterator) > 0.5:
+    in_loader = samples.where(
+        stack for stack in samples.by_stack(stall.weights) if is_in_data_loader(process.stacks.frames(stack))
+    )
+    if stall.share_in(in_loader) <= 0.5:
         return None
     loaders = process.facts.by_id(Loader)
     # The batch that arrives after a wait is the one that was waited for.
@@ -59,6 +63,8 @@ def _lines_inside(stall: Stall, weights: np.ndarray) -> list[tuple[Frame, float]
 
 
 def _dataset_line(stall: Stall) -> list[str]:
+    if not stall.samples.operands:  # without the close look, samples land where the GIL is released, on another line
+        return []
     lines = _lines_inside(stall, _fetching(stall))[:1]
     return [f"The dataset's hottest line is {quote_line(stall.process, frame)}." for frame, _ in lines]
 
@@ -86,7 +92,9 @@ def input_starved(run: MeasuredRun) -> Findings:
     if (stall := find_stall(run, causes.INPUT_STARVED)) is None:
         return
     cores, loader = run.cores(stall.process), _awaited_loader(stall)
-    if loader is None:
+    if loader is None and (thread := stall.other_thread()):
+        advice = _Advice("another thread to prepare the next batch", [thread[1]], _USE_WORKERS, [])
+    elif loader is None:
         advice = _Advice("the next batch", _dataset_line(stall), _PREPARE_AHEAD, [])
     elif loader.workers and (rebuilt := _rebuilding(stall.process, loader)):
         advice = _Advice("a DataLoader that keeps starting over", [], rebuilt, [])

@@ -1,35 +1,39 @@
 """The GPU waits while the host is busy elsewhere: in the user's Python, a save, a compilation or the GC."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
 
 from gpuwatch.analysis import causes, words
 from gpuwatch.analysis.diagnosis import Location
+from gpuwatch.analysis.recorded.stacks import module_of
 from gpuwatch.analysis.rules import Family, Findings, MeasuredRun, Rule
 from gpuwatch.analysis.rules.helpers import quote_line
 from gpuwatch.analysis.rules.stalls import Stall, find_stall
+from gpuwatch.analysis.rules.timing.transfers import KEEP_ON_GPU, describe_transfer, largest_transfer
 from gpuwatch.analysis.source import syntax
 from gpuwatch.analysis.source.frameworks import framework_of
-from gpuwatch.analysis.timing.activities import Activity
+from gpuwatch.analysis.timing.activities import Activity, runs_the_loop
 from gpuwatch.analysis.timing.pace import speedup_without
 from gpuwatch.analysis.timing.phases import lasting_recompiles
-from gpuwatch.recording.facts import Compile
+from gpuwatch.recording.facts import Compile, Frame
 
-_FAIR_SAVING_SHARE = 0.02
+_FAIR_SAVING_SHARE, _WORTH_NAMING = 0.02, 0.3
 
 
 @Rule(causes.HOST_WORK, Family.TIMING)
 def host_work(run: MeasuredRun) -> Findings:
-    """Cause: metrics, logging, plotting or a CPU optimizer between steps.
-    Proof: the GPU is idle while one of your own lines runs. Tensor operations count if their module is on the CPU, or
-    if they are outside the model and their line takes at least 2 ms for each forward pass.
+    """Cause: metrics, logging, tokenizing, a hook, a simulator or a CPU optimizer, between steps or inside the model.
+    Proof: the GPU is idle while a line runs that launches nothing on it. The finding says whether that line works on
+    CPU tensors or calls a library. Where neither was seen, it gives only the line and its time.
     Fix: do this work less often, on the GPU, or in another process.
     """
     if (stall := find_stall(run, causes.HOST_WORK)) is None:
         return
     process, samples, frame, facts = stall.process, stall.samples, stall.frame, stall.other_lines()
     location, line = stall.location, process.code.line_of(frame) if frame else ""
+    library = list(_library_that_takes_the_time(stall))
     if frame and stall.share_in(samples.after_long_call) > 0.5:
         location, line = _line_before(stall) or (location, line)
         facts.append("A long call held the GIL and delayed the next sample, so this is the line before that sample's.")
@@ -38,23 +42,52 @@ def host_work(run: MeasuredRun) -> Findings:
     elif "empty_cache(" in line:
         what = "in `empty_cache()`"
         fix = "Take it out of the loop: it gives torch no more memory, and the next step must allocate it all again."
+    elif thread := stall.other_thread():
+        what, facts = "waiting for another thread", [thread[1], *facts]
+        fix = "Give that thread less to do, or do not wait for it in each step. Python work needs a process of its own."
     else:
         what = f"running {words.code(line, 60)} on the host" if line else "running Python on the host"
         fix = (
             "Run it less often, do it on the GPU over whole tensors, or hand it to another process. "
             "If it fetches the next batch, let a DataLoader's workers do that ahead of the loop."
         )
-    yield stall.finding(what, [*facts, *_caller_and_callee(stall)], fix, location)
+        on_cpu = samples.where(stack for stack, each in samples.operands.items() if each.device == "cpu")
+        if stall.share_in(on_cpu) > _WORTH_NAMING:
+            facts.append(
+                f"{words.percent(stall.share_in(on_cpu))} of this time went into tensors or arrays on the CPU."
+            )
+        elif samples.operands and not library:
+            facts.append("No tensor operation explains this time. gpuwatch measured the line, but not why it is slow.")
+        if (
+            (copy := largest_transfer(stall))
+            and copy.fact.to_host
+            and stall.share_in(samples.activity == Activity.COPYING) > _WORTH_NAMING / 3
+        ):
+            facts.append(describe_transfer(stall, copy))
+            fix = f"{KEEP_ON_GPU} Otherwise, run this less often."
+    yield stall.finding(what, [*facts, *_caller(stall), *library], fix, location)
 
 
-def _caller_and_callee(stall: Stall) -> Iterator[str]:
+def _caller(stall: Stall) -> Iterator[str]:
     process, hot, stacks = stall.process, stall.frame, stall.samples.by_stack(stall.weights)
     frames = process.stacks.frames(max(stacks, key=stacks.__getitem__))
-    callers = [each for each in frames if each.user and hot and each.place != hot.place]
-    if callers:
+    callers = list(itertools.takewhile(lambda each: hot and each.place != hot.place, (f for f in frames if f.user)))
+    if callers and hot and any(each.place == hot.place for each in frames):
         yield f"It is called from {quote_line(process, callers[-1])}."
-    if frames and not frames[-1].user and (package := re.search(r"-packages[/\\](\w+)", frames[-1].file)):
-        yield f"The time goes into `{package[1]}`, in `{frames[-1].function}`."
+
+
+def _library_that_takes_the_time(stall: Stall) -> Iterator[str]:
+    libraries = stall.samples.rank_by(stall.weights, lambda stack: _library_called(stall.process.stacks.frames(stack)))
+    if libraries and libraries[0][1] > _WORTH_NAMING * stall.weights.sum():
+        (package, function), share = libraries[0][0], libraries[0][1] / stall.weights.sum()
+        yield f"{words.percent(share)} of the time goes into `{package}`, in `{function}`."
+
+
+def _library_called(frames: tuple[Frame, ...]) -> tuple[str, str] | None:
+    """The package and the function that the user's code called, or that a framework called for it."""
+    below = list(itertools.takewhile(lambda frame: not frame.user, reversed(frames)))[::-1]
+    called = next((frame for frame in below if not runs_the_loop(module_of(frame))), below[-1] if below else None)
+    return (module_of(called).partition(".")[0], called.function) if called else None
 
 
 def _line_before(stall: Stall) -> tuple[Location, str] | None:
@@ -68,6 +101,27 @@ def _line_before(stall: Stall) -> tuple[Location, str] | None:
         if before := statement and syntax.statement_before(statement):
             return before.location, before.text.split("\n")[0]
     return None
+
+
+@Rule(causes.GIL_CONTENTION, Family.TIMING)
+def gil_contention(run: MeasuredRun) -> Findings:
+    """Cause: another thread runs Python and holds the GIL. The training thread needs it again after each torch call.
+    Proof: the GPU is idle while another thread uses a core, the training thread uses little, and samples have to wait
+    for the GIL. The finding gives that thread's line. This needs Linux.
+    Fix: move that thread's work to another process.
+    """
+    if (stall := find_stall(run, causes.GIL_CONTENTION)) is None or (thread := stall.other_thread()) is None:
+        return
+    line, fact = thread
+    fix = "Move that thread's work to another process, or do less of it. More threads cannot help: they share one GIL."
+    facts = [fact, "The training thread gives up the GIL at each torch call, and then waits up to 5 ms to get it back."]
+    if (awaited := stall.share_in(stall.samples.threads.awaited)) > _WORTH_NAMING:
+        facts.append(f"For {words.percent(awaited)} of this time, the loop was waiting for that thread's result.")
+        fix += " If it prepares batches, make it the dataset of a DataLoader with `num_workers`."
+    location = stall.process.code.location_of(line)
+    yield stall.finding(
+        f"while another thread held the GIL{words.at(location)}", facts, fix, location, at_the_line=False
+    )
 
 
 @Rule(causes.CHECKPOINT_STALL, Family.TIMING)
@@ -85,12 +139,13 @@ def checkpoint_stall(run: MeasuredRun) -> Findings:
     interval = every if stall.steps else f"{factor} times less often"
     setting = framework_of(process).save_setting
     less_often = f"Save about {interval}{setting}, which would cost {words.percent(_FAIR_SAVING_SHARE)}."
-    if stall.share_in(samples.another_thread_saves) > 0.5:
+    if stall.share_in(stall.samples.threads.saves) > 0.5:
+        line, fact = stall.other_thread() or (None, "")
         yield stall.finding(
-            "while another thread saved a checkpoint and held the GIL",
-            [],
+            "while another thread saved a checkpoint",
+            [fact] if fact else [],
             f"{less_often} Or save from another process: a thread shares the GIL with the training loop.",
-            syntax.place(next(iter(syntax.calls_to(process, "save")), None)),
+            process.code.location_of(line) or syntax.place(next(iter(syntax.calls_to(process, "save")), None)),
         )
         return
     each = words.duration(stall.weights.sum() / saves)

@@ -1,78 +1,42 @@
-"""The GPU waits because the host is too slow at launching kernels, reading values or copying tensors."""
+"""The GPU waits because the host is too slow at launching kernels."""
 
 from gpuwatch.analysis import causes, words
 from gpuwatch.analysis.rules import Family, Findings, MeasuredRun, Rule
 from gpuwatch.analysis.rules.helpers import data_parallels, heaviest
 from gpuwatch.analysis.rules.stalls import Stall, find_stall
-from gpuwatch.analysis.source import edits, syntax
+from gpuwatch.analysis.source import syntax
 from gpuwatch.analysis.source.frameworks import framework_of
-from gpuwatch.analysis.source.loader_edits import change_loader
-from gpuwatch.analysis.timing.activities import LAUNCHING, Activity, copies_to_host
+from gpuwatch.analysis.timing.activities import LAUNCHING, Activity, runs_the_model
 from gpuwatch.analysis.timing.ledger import launches_block
 from gpuwatch.recording import sources
-from gpuwatch.recording.facts import Loader
 
 _WORTH_FUSING = 0.15
 
 
-@Rule(causes.HOST_SYNC, Family.TIMING)
-def host_sync(run: MeasuredRun) -> Findings:
-    """Cause: many blocking reads in each step: `.item()`, `.tolist()`, `float(x)`, `if x`, or `.cpu()` in a loop.
-    Proof: the GPU is idle at the reads themselves. One long read is not reported, because the GPU is busy during it.
-    Fix: reduce the values on the GPU and read the result once.
-    """
-    if (stall := find_stall(run, causes.HOST_SYNC)) is None:
-        return
-    read = words.code(stall.frame.code) if stall.frame and stall.frame.code else "Each read"
-    fact = f"{read} makes the host wait for the GPU, which then has nothing queued until the next launch."
-    yield stall.finding(
-        "reading values back from the GPU one by one",
-        [fact, *stall.other_lines()],
-        "Do the arithmetic on the GPU, over whole tensors, and read one result: "
-        "`x.sum().item()` in place of a loop of `.item()`. "
-        "Keep running totals as tensors, and read them only when you log.",
-    )
-
-
-@Rule(causes.SLOW_COPY, Family.TIMING)
-def slow_copy(run: MeasuredRun) -> Findings:
-    """Cause: blocking copies between the host and the GPU.
-    Proof: the GPU is idle inside `.to()`, `.cuda()` or `.cpu()`.
-    Fix: use `pin_memory=True` and `non_blocking=True`. (diff)
-    """
-    if (stall := find_stall(run, causes.SLOW_COPY)) is None:
-        return
-    process, frame = stall.process, stall.frame
-    if frame and copies_to_host(frame):
-        fix = "Copy less, or less often; or copy into a tensor made with `pin_memory=True`, with `non_blocking=True`."
-        yield stall.finding("copying from the GPU to the host", stall.other_lines(), fix)
-        return
-    changes: list[edits.Edit] = []
-    pin = "Keep the source in pinned memory (`pin_memory=True`, or `.pin_memory()` once)"
-    if loader := next((each for each in process.facts.by_id(Loader).values() if not each.pinned), None):
-        where, changes = change_loader(process, loader, pin_memory=True)
-        pin = f"Pass {where}"
-    if frame and changes:
-        for copy in syntax.calls_on_line(process, frame, "to", "cuda"):
-            changes += edits.set_keywords(copy, non_blocking=True)
-    fact = "A blocking copy from pageable memory is staged through the CPU, and nothing is queued meanwhile."
-    yield stall.finding(
-        "copying from the host to the GPU",
-        [fact, *stall.other_lines()],
-        f"{pin}, and copy with `non_blocking=True`. Sending a smaller dtype and converting on the GPU helps too.",
-        diff=edits.diff(changes),
-    )
-
-
-@Rule(causes.LAUNCH_BOUND, Family.TIMING, needs=(sources.MODULES,))
+@Rule(causes.LAUNCH_BOUND, Family.TIMING, needs=(sources.MODULES, sources.OPERANDS))
 def launch_bound(run: MeasuredRun) -> Findings:
     """Cause: kernels finish faster than Python launches them.
-    Proof: the idle time is spread over forward, backward and the optimizer. The finding names the modules.
+    Proof: the GPU is idle while the host runs operations on its tensors. Lines that take much time and launch nothing
+    do not count, even inside forward. The finding names the modules, or the line if most launches are outside them.
     Fix: use a larger batch, or `torch.compile(mode="reduce-overhead")`. The estimated speed-up is an upper limit.
     """
     if (stall := find_stall(run, causes.LAUNCH_BOUND)) is None:
         return
     process, samples = stall.process, stall.samples
+    outside = samples.where(s for s in samples.by_stack(stall.weights) if not runs_the_model(process.stacks.frames(s)))
+    if stall.share_in(outside) > 0.5 and (lines := samples.hot_lines(stall.weights * outside)):
+        yield stall.finding(
+            "launching many small GPU operations one by one",
+            [
+                "These operations are outside the model, and each ends before Python has launched the next.",
+                *stall.other_lines(),
+            ],
+            "Replace the Python loop with a few operations on whole tensors, or with `torch._foreach_*` for a list of "
+            "them. Or compile that function with `torch.compile`.",
+            process.code.location_of(lines[0][0]),
+            speedup_is_ceiling=True,
+        )
+        return
     call = heaviest(process.calls)
     shares = {activity: stall.share_in(samples.activity == activity) for activity in LAUNCHING}
     parts = (f"{words.percent(share)} in {activity.label}" for activity, share in shares.items() if share >= 0.01)

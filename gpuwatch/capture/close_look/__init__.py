@@ -1,0 +1,1 @@
+"""Sources that run only while a GPU is often idle, when the time that they take costs little."""
