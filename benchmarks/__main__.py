@@ -16,6 +16,7 @@ from benchmarks.generate import Job
 from benchmarks.pairs import GPUWATCH, SETTLING_SECONDS, overhead, worker
 
 CPU_WORKLOADS, GPU_WORKLOADS = ["tiny_layers", "many_modules", "inference"], ["launch_bound", "gpu_bound"]
+TWO_GPU_WORKLOADS = ["ddp", "data_parallel"]
 TOOLS = ["watch", "cli", "traceml", "profiler"]
 MIB = 2**20
 
@@ -25,15 +26,17 @@ def row(*cells):
 
 
 def steps(names, seconds):
-    has_gpu = not subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode
+    gpus = int(subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]))
     row("Workload", "Bare step", "Tool", "Steady", f"First {SETTLING_SECONDS} s")
-    for workload in chosen(names, CPU_WORKLOADS + GPU_WORKLOADS):
-        if workload in GPU_WORKLOADS and not has_gpu:
-            row(workload, "not measured: no GPU")
+    for workload in chosen(names, CPU_WORKLOADS + GPU_WORKLOADS + TWO_GPU_WORKLOADS):
+        if gpus < (workload in GPU_WORKLOADS) + 2 * (workload in TWO_GPU_WORKLOADS):
+            row(workload, "not measured: too few GPUs")
             continue
         for tool in chosen(names, TOOLS):
+            if (workload, tool) == ("ddp", "traceml"):  # it starts its ranks itself
+                continue
             step, *shares = overhead(workload, tool, seconds if tool in ("watch", "cli") else seconds / 6)
-            row(workload, f"{step * 1000:.2f} ms", tool, *(f"{s:+.1%} ± {error:.1%}" for s, error in shares[::-1]))
+            row(workload, f"{step * 1000:.2f} ms", tool, *(f"{s:+.2%} ± {error:.2%}" for s, error in shares[::-1]))
 
 
 def start(names, seconds):
@@ -137,10 +140,12 @@ def chosen(names, choices):
 
 PARTS = {part.__name__: part for part in (steps, start, footprint, reports, week)}
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("names", nargs="*", help=", ".join([*PARTS, *CPU_WORKLOADS, *GPU_WORKLOADS, *TOOLS]))
+parser.add_argument(
+    "names", nargs="*", help=", ".join([*PARTS, *CPU_WORKLOADS, *GPU_WORKLOADS, *TWO_GPU_WORKLOADS, *TOOLS])
+)
 parser.add_argument("--seconds", type=float, default=45, help="of paired blocks for each of gpuwatch's step times")
 options = parser.parse_args()
-if unknown := set(options.names) - {*PARTS, *CPU_WORKLOADS, *GPU_WORKLOADS, *TOOLS}:
+if unknown := set(options.names) - {*PARTS, *CPU_WORKLOADS, *GPU_WORKLOADS, *TWO_GPU_WORKLOADS, *TOOLS}:
     parser.error(f"unknown: {', '.join(unknown)}")
 print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
 for name in (

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -16,31 +17,38 @@ SETTLING_SECONDS = 20  # gpuwatch looks closely at first
 
 
 class Worker:
-    def __init__(self, connection, folder):
-        self._connection, self.folder = connection, folder
+    def __init__(self, connections, folder):
+        self._connections, self.folder = connections, folder
 
     def ask(self, request):
-        self._connection.send(request)
-        return self._connection.recv()
+        for connection in self._connections:
+            connection.send(request)
+        return max(connection.recv() for connection in self._connections)
 
 
 @contextlib.contextmanager
 def worker(workload, tool):
-    script = Path(__file__).with_name("worker.py")
-    with tempfile.TemporaryDirectory() as folder, Listener(("127.0.0.1", 0)) as listener:
+    script, ranks = Path(__file__).with_name("worker.py"), 2 if workload == "ddp" else 1
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Listener(("127.0.0.1", 0)) as listener,
+        contextlib.ExitStack() as stack,
+    ):
         launchers = {
-            "cli": [*GPUWATCH, "run", "--out", "run", script],
+            "cli": [*GPUWATCH, "run", "--out", "run", "--run-id", "benchmark", script],
             "traceml": [Path(sys.executable).with_name("traceml"), "run", script, "--args"],
         }
         command = [*launchers.get(tool, [sys.executable, script]), workload, tool, str(listener.address[1])]
-        with (
-            subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL),
-            listener.accept() as connection,
-        ):
-            try:
-                yield Worker(connection, Path(folder))
-            finally:
-                connection.send("exit")
+        with Listener(("127.0.0.1", 0)) as unused:
+            group = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.address[1])}
+        for rank in range(ranks):
+            environment = os.environ | (group | {"RANK": str(rank)} if ranks > 1 else {})
+            silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            stack.enter_context(subprocess.Popen(command, cwd=folder, env=environment, **silent))
+        connections = [stack.enter_context(listener.accept()) for _ in range(ranks)]
+        for connection in connections:
+            stack.callback(connection.send, "exit")
+        yield Worker(connections, Path(folder))
 
 
 def _log_ratios(bare, tooled, steps, seconds):

@@ -32,7 +32,7 @@ elif tool == "traceml":
 
 # Cores differ in speed from moment to moment, so both workers of a pair step on the same one. Other threads stay free.
 if hasattr(os, "sched_setaffinity"):
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[-1 - int(os.environ.get("RANK", 0))]})
 
 
 def block(steps):

@@ -1,5 +1,7 @@
 """Each workload returns a model and a function that runs one step."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -40,12 +42,12 @@ def one_layer():
     return _training(model, lambda: model(rows).sum())
 
 
-def launch_bound():
+def launch_bound(wrap=lambda model: model):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model, tokens = GPT2LMHeadModel(GPT2Config(n_layer=12, n_embd=256, n_head=4)), torch.randint(1000, (4, 64))
-    model, tokens = model.to("cuda"), tokens.to("cuda")
-    return _training(model, lambda: model(tokens, labels=tokens).loss, torch.optim.AdamW)
+    model, tokens = wrap(model.to("cuda")), tokens.to("cuda")
+    return _training(model, lambda: model(tokens, labels=tokens, use_cache=False).loss.mean(), torch.optim.AdamW)
 
 
 def gpu_bound():
@@ -54,3 +56,15 @@ def gpu_bound():
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).to("cuda")  # ResNet-50
     images, labels = torch.rand(96, 3, 224, 224, device="cuda"), torch.randint(1000, (96,), device="cuda")
     return _training(model, lambda: model(images, labels=labels).loss)
+
+
+def ddp():
+    """The launch-bound model on two ranks, each with a core of its own."""
+    torch.cuda.set_device(int(os.environ["RANK"]))
+    torch.distributed.init_process_group("nccl")
+    return launch_bound(nn.parallel.DistributedDataParallel)
+
+
+def data_parallel():
+    """The launch-bound model on two GPUs, whose replicas share one GIL."""
+    return launch_bound(nn.DataParallel)
