@@ -82,7 +82,8 @@ class Stall:
         if not self._lines or self._lines[0][1] > half:
             return self._lines[0][0] if self._lines else None
         for stack, seconds in self.samples.by_stack(self.weights).items():
-            callers = {frame.place: frame for frame in self.process.stacks.user_frames(stack)}
+            frames, last = self.process.stacks.user_frames(stack), self.samples.calling_frame(stack)
+            callers = {frame.place: frame for frame in frames[: frames.index(last) + 1 if last else 0]}
             for depth, (place, frame) in enumerate(callers.items()):
                 if place not in self.samples.loops.working_lines:
                     totals[place] = totals.get(place, (0.0,))[0] + seconds, depth, frame

@@ -151,7 +151,7 @@ def is_user_file(path: str) -> bool:
         is_command = path == "<string>" and "-c" in sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
         return is_command or path == "<stdin>" or path.startswith("<ipython-input")
     folders = Path(path).parts[:-1]
-    package = re.search(r".*(?:site|dist)-packages[/\\](\w*)", path)
+    package = re.search(r".*[/\\](?:site|dist)-packages[/\\](\w*)", path)
     if package:
         return package[1] in _user_packages and not path.startswith(OWN_FOLDER)
     generated = any(name.startswith("torchinductor_") for name in folders)
