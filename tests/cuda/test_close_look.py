@@ -134,6 +134,18 @@ def test_python_in_the_replicas_of_data_parallel(timed):
     timed(SPIN + re.sub(r"(?m)^    ", "", source), gpus=2).only("host-work", "# spins")
 
 
+def test_a_collection_that_a_dataset_asks_for(timed):
+    source = """
+    import gc
+    def collate(rows):
+        gc.collect()
+        return rows
+    for _ in DataLoader(range(25), collate_fn=collate):
+        step()
+    """
+    timed(source).only("gc-pause", "gc.collect()", ["Remove `gc.collect()`"])
+
+
 def test_the_headline_weighs_evaluation_too(timed):
     source = """
     for _ in range(3):

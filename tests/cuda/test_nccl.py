@@ -120,6 +120,17 @@ def test_a_rank_with_larger_inputs_is_late_on_its_gpu_alone(lab, way):
     assert (waiting.busy_share, late.busy_share) == (pytest.approx(0.25, abs=0.08), pytest.approx(0.95, abs=0.08))
 
 
+def test_extra_work_on_one_gpu_is_placed_at_the_collective_that_follows_it(lab):
+    source = """
+    weight = torch.zeros(8, device="cuda")
+    for _ in range(50):
+        step(0.02)
+        kernel(0.04 if RANK else 0.001)
+        dist.broadcast(weight, src=1)
+    """
+    lab.run(script(source), ranks=2).only("straggler", "dist.broadcast", ["for rank 1, whose GPU had more to do"])
+
+
 def test_a_host_that_is_late_with_its_gpu_full_holds_nobody_up(lab):
     source = """
     for _ in range(25):

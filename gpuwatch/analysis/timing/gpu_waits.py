@@ -33,9 +33,11 @@ def add_gpu_waits(waits: Waits, samples: dict[Process, Samples], idle: dict[Proc
         for process, part in _compare_ranks(tables).items() if len(tables) > 1 else ():
             parts[process].append(part)
             in_loop = select(part, samples[process].phases.in_loop(part["time"]))
-            totals = waits.traffic_by_call.setdefault(process, defaultdict(float))
-            for stack in np.unique(in_loop["stack"]).tolist():
-                totals[operation, stack] += float(in_loop["traffic"][in_loop["stack"] == stack].sum())
+            stacks, rows = np.unique(in_loop["stack"], return_inverse=True)
+            for column, by_call in (("traffic", waits.traffic_by_call), ("waiting", waits.waiting_by_call)):
+                totals = by_call.setdefault(process, defaultdict(float))
+                for stack, seconds in zip(stacks.tolist(), np.bincount(rows, in_loop[column]).tolist(), strict=True):
+                    totals[operation, stack] += seconds
     for process in parts.keys() & idle.keys():
         own = samples[process]
         table = {name: np.concatenate([part[name] for part in parts[process]]) for name in parts[process][0]}

@@ -38,8 +38,9 @@ class Waits:
     waiting: dict[Process, np.ndarray] = field(default_factory=dict)  # seconds, for each of a rank's samples
     late: dict[Process, Lateness] = field(default_factory=dict)
     # These are known only where the GPUs' waits were timed: the seconds of communication that no compute hid, for
-    # each sample, and their totals by operation and stack.
+    # each sample, and the totals of that and of the waiting, by operation and stack.
     traffic: dict[Process, np.ndarray] = field(default_factory=dict)
+    waiting_by_call: dict[Process, dict[tuple[str, int], float]] = field(default_factory=dict)
     traffic_by_call: dict[Process, dict[tuple[str, int], float]] = field(default_factory=dict)
 
     def share(self, samples: Samples) -> float:

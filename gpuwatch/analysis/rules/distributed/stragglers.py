@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuwatch.analysis import causes, words
+from gpuwatch.analysis.diagnosis import Location
 from gpuwatch.analysis.rules import Call, Family, Finding, Findings, MeasuredRun, Process, Rule, thresholds
 from gpuwatch.analysis.rules.helpers import gpus_used, heaviest, ids, quote_line, ranks_named
 from gpuwatch.analysis.rules.registry import all_rules
@@ -14,8 +15,9 @@ from gpuwatch.analysis.timing.activities import LAUNCHING, Activity
 from gpuwatch.analysis.timing.pace import speedup_without
 from gpuwatch.analysis.words import at
 from gpuwatch.recording import sources
-from gpuwatch.recording.facts import Frame
+from gpuwatch.recording.facts import NONE, Frame
 
+_AFTER_THE_MODEL = ("gradients", "fsdp")
 _AT_ONCE, _LARGER = 0.75, 1.1
 _EVEN_OUT = "Give every rank the same amount of work: equal batch sizes and similar sequence lengths."
 _SHARE_EVALUATION = "Give every rank an equal share of the evaluation and gather the results, or evaluate less often."
@@ -110,8 +112,11 @@ def straggler(run: MeasuredRun) -> Findings:
     )
     fix = _SHARE_EVALUATION if evaluates else _EVEN_OUT if in_model else _FIXES.get(activity, _DO_LESS_ALONE)
     if on_gpu and not evaluates:
-        why, fact, fix = _why_its_gpu_is_late(run, late, other)
         location = late.stacks.locate(call.site.stack) if (call := _model_call(late)) else location
+        if difference := _how_it_differs(run, late, other):
+            why, fact, fix = difference
+        else:
+            why, fact, fix, location = _where_they_waited(run, other)
         facts.insert(1, fact)
     whom = ranks_named(culprits) if len(culprits) == 1 else "whichever rank came last"
     yield Finding(
@@ -153,8 +158,8 @@ def _model_call(process: Process) -> Call | None:
     return heaviest([call for call in process.calls if call.site.grad] or process.calls)
 
 
-def _why_its_gpu_is_late(run: MeasuredRun, late: Process, other: Process) -> tuple[str, str, str]:
-    """The end of the title, a fact, and the fix."""
+def _how_it_differs(run: MeasuredRun, late: Process, other: Process) -> tuple[str, str, str] | None:
+    """Compares the inputs and the GPUs. Returns the end of the title, a fact, and the fix."""
     own, others = (call.site.mean_input_size if (call := _model_call(each)) else 0 for each in (late, other))
     gpus = [run.inventory.used(each)[0] for each in (late, other) if run.inventory.used(each)]
     if others and own >= _LARGER * others:
@@ -168,8 +173,22 @@ def _why_its_gpu_is_late(run: MeasuredRun, late: Process, other: Process) -> tup
             )
             fix = f"Use GPUs of the same speed, or give {gpus[0].title} a smaller batch."
             return "which has a slower GPU", f"{words.listing(described)}.", fix
-    fact = "The inputs are of the same size on average, and the GPUs are alike. The work may differ from step to step."
-    return "whose GPU took longer for its step", fact, _EVEN_OUT
+    return None
+
+
+def _where_they_waited(run: MeasuredRun, waiting: Process) -> tuple[str, str, str, Location | None]:
+    """The late rank's extra work lies just before the collective in which the others waited the longest."""
+    calls = run.waits.waiting_by_call.get(waiting) or {("gradients", NONE): 0.0}
+    operation, stack = max(calls, key=calls.__getitem__)
+    location = waiting.stacks.locate(stack)
+    fact = "The ranks' inputs are of the same size on average and their GPUs are alike, so the work itself differs."
+    fix = "Share the work before that line evenly between the ranks: by its size, and not by the number of its parts."
+    return (
+        f"whose GPU had more to do{at(location, ' before ')}",
+        fact,
+        _EVEN_OUT if operation in _AFTER_THE_MODEL else fix,
+        location,
+    )
 
 
 def _how_late(run: MeasuredRun, late: Process, lines: list[tuple[Frame, float]]) -> Iterator[str]:

@@ -127,7 +127,8 @@ def _with_workers(stall: Stall, loader: Loader, cores: Cores) -> _Advice:
         return _Advice(f"the `{loader.sampler}`", [fact], _SAMPLE_AT_ONCE, [])
     load, facts = cores.worker_load, []
     if load is not None:
-        facts.append(f"Each of its {words.count(loader.workers, 'worker')} used {words.percent(load)} of a core.")
+        who = "Its one worker" if loader.workers == 1 else f"Each of its {loader.workers} workers"
+        facts.append(f"{who} used {words.percent(load)} of a core.")
     if load is None or load >= _BUSY_WORKER:
         state, most = "cannot keep up" if load is None else "are all busy", cores.for_workers
         besides = (

@@ -218,7 +218,8 @@ def gc_pause(run: MeasuredRun) -> Findings:
 
 
 def _explicit_collection(stall: Stall) -> Location | None:
-    if stall.frame and "collect(" in stall.frame.code:
-        return stall.location
+    for frame, _ in stall.samples.hot_lines(stall.weights)[:1]:  # it may be inside a dataset
+        if "collect(" in frame.code:
+            return stall.process.code.location_of(frame)
     location, line = _line_before(stall) or (None, "")
     return location if "gc.collect(" in line else None
