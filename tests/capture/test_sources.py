@@ -111,3 +111,17 @@ def test_a_process_that_leaves_before_its_first_write_is_not_called_idle(lab):
     diagnosis = lab.run("mlp().cuda()(torch.rand(8).cuda())\nos._exit(0)").diagnosis
     assert diagnosis.headline.startswith("This run was not recorded")
     assert [gpu.state for gpu in diagnosis.devices] == ["unknown"] * 2
+
+
+def test_a_window_that_opens_deep_in_a_recursion_costs_no_source(lab):
+    source = """
+    hooks = sys.modules["gpuwatch.capture.session"].current.sources._hooks
+    class Nested(nn.Module):
+        def forward(self, x, depth):
+            if depth == 2:
+                hooks._open(100)
+            return self(x, depth - 1) if depth else x
+    Nested()(torch.ones(1), 215)
+    """
+    run = lab.run(source)
+    assert (run.codes, run.stderr) == ([0], "")

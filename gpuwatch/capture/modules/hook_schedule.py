@@ -129,7 +129,8 @@ class HookSchedule:
         modules = self._calls.modules
         self._calls_left -= 1
         try:
-            outermost = self._calls.observe(module)
+            # A window may open in the middle of a deep recursion, where observing would itself overflow the stack.
+            outermost = None if _is_deep(1 / 2) else self._calls.observe(module)
             self._calls_left += self._calls.modules > modules  # a first pass sees the whole model, however large
         except Exception:
             self._switch_off()
@@ -137,7 +138,7 @@ class HookSchedule:
         if outermost:
             self._on_model_call()
             self._add_model(module, outermost)
-        if self._calls_left <= 0 or _is_deep():
+        if self._calls_left <= 0 or _is_deep(1 / 4):
             self._calls_left = 0
             self._close()
 
@@ -174,10 +175,10 @@ class HookSchedule:
         model.counters[grad].count()
 
 
-def _is_deep() -> bool:
+def _is_deep(share_of_limit: float) -> bool:
     """A hook makes torch add a frame to every module call, which could take a recursive model over the limit."""
     try:
-        return bool(sys._getframe(sys.getrecursionlimit() // 4))
+        return bool(sys._getframe(int(sys.getrecursionlimit() * share_of_limit)))
     except ValueError:
         return False
 
