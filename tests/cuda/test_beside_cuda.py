@@ -162,7 +162,7 @@ if "gpuwatch.selftest.checks" in sys.orig_argv:
     from gpuwatch.capture.cuda import stream_poller
     from gpuwatch.analysis.timing import ledger
     ledger.Ledger.shares = {"busy": 0.5}
-    stream_poller.StreamPoller._is_capturing = lambda self: False
+    stream_poller.StreamPoller.is_capturing = lambda self: False
     cuda_driver.CudaDriver.is_capturing = lambda self, stream: False
     cuda_driver._RELAXED_CAPTURE_MODE = 0
 """

@@ -131,7 +131,7 @@ def test_python_in_the_replicas_of_data_parallel(timed):
     for _ in range(30):
         learn(optimizer, net(torch.rand(8, 8, device="cuda")))
     """
-    timed(SPIN + re.sub(r"(?m)^    ", "", source), gpus=2).only("host-work", "# spins")
+    timed(SPIN + re.sub(r"(?m)^    ", "", source), gpus=2).only("host-work", "spin")
 
 
 def test_a_collection_that_a_dataset_asks_for(timed):
